@@ -1,0 +1,251 @@
+"""§5.2: mazes with a chat model. One conversation decides one move, and a wrong move ends the maze."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import _arms
+import calibrate
+import collabgap
+import llm
+import maze
+import report
+import transcripts
+from _arms import Arm, Mazes, Played, Row
+from _settings import Settings
+from collabgap import Retelling, Speaker
+
+USAGE = ("calls", "sent", "tokens", "retries", "unreadable", "truncated", "rejected", "lost")
+
+
+class Said(NamedTuple):
+    """One round of a batch of conversations, as the model spoke it: before any repair."""
+
+    round: int
+    situations: Sequence[llm.Situation]
+    received: Any
+    forecast: np.ndarray
+    message: Any
+
+
+def run(s: Settings) -> dict[str, Any]:
+    parts = {"test": Mazes.scored(s), "calibrate": Mazes.drawn(s, "calibrate", s.n_calibrate)}
+    mazes, played, usage, biases = parts["test"], {}, [], []
+    with closing(_client(s)) as client:
+        for arm in arms(s):
+            before, log = Counter(client.usage), list[Said]()
+            speakers, repairs = _speakers(arm, client, s, log)
+            played[arm] = _walk(speakers, arm, s, mazes)
+            usage.append(asdict(arm) | {name: client.usage[name] - before[name] for name in USAGE})
+            transcripts.write(Path(s.out, f"{arm.slug}.csv"), _HEADER, _transcript(log, repairs, parts))
+            biases += _biases(arm, log, parts)
+    # An arm without one readable reply has no success rate, rather than one of 0.
+    played = {arm: forecasts for arm, forecasts in played.items() if not np.isnan(forecasts).all()}
+    if not played:
+        raise ValueError(
+            f"none of {client.usage['calls']} replies was readable: try --structured, or more --max-tokens"
+        )
+    rows, differences = _arms.score(played, mazes), _arms.differences(played, mazes)
+    results = {"mazes": len(mazes.walls), "rows": rows, "differences": differences, "usage": usage, "bias": biases}
+    return results | {"dropped": sorted(client.dropped)}
+
+
+def play(s: Settings, mazes: Mazes) -> Played:
+    with closing(_client(s)) as client:
+        return {arm: _walk(_speakers(arm, client, s, [])[0], arm, s, mazes) for arm in arms(s)}
+
+
+def arms(s: Settings) -> list[Arm]:
+    repairs = {protocol: s.calibrate if protocol in ("prob", "sampled") else () for protocol in s.protocol}
+    return list(dict.fromkeys(Arm(s.model[0], p, calibrate=r) for p in s.protocol for r in ("none", *repairs[p])))
+
+
+def _client(s: Settings) -> llm.Client:
+    options = s.pick("temperature reasoning_effort max_tokens workers timeout max_calls")
+    return llm.Client(s.model[0], s.base_url, cache=Path(s.out, "replies.sqlite"), **options)
+
+
+def _rounds(arm: Arm, s: Settings) -> int:
+    return 1 if arm.protocol == "solo" else s.rounds
+
+
+def _speakers(arm: Arm, client: llm.Client, s: Settings, log: list[Said]) -> tuple[list[Speaker], list[Retelling]]:
+    """The arm's speakers, which write to the log, and the repair of each round if there is one."""
+
+    def logging(k: int) -> Speaker:
+        speaker = llm.speaker(client, arm.protocol, k, **s.pick("samples attempts digits structured"))
+
+        def speak(situations: Sequence[llm.Situation], received: Any) -> tuple[np.ndarray, Any]:
+            log.append(Said(k, situations, received, *speaker(situations, received)))
+            return log[-1].forecast, log[-1].message
+
+        return speak
+
+    speakers = [logging(k + 1) for k in range(_rounds(arm, s))]
+    if arm.calibrate == "none":
+        return speakers, []
+    if arm.calibrate == "rare":
+        rule = _where_readable(llm.rare_action_rule)
+        return [collabgap.reporting(one, rule) for one in speakers], [rule] * len(speakers)
+
+    practice, repairs = Mazes.drawn(s, "calibrate", s.n_calibrate), list[Retelling]()
+    every_step = [(0, step) for step in range(len(practice.steps.move))]  # these mazes are never cut short
+
+    def fit(p: np.ndarray, prev: np.ndarray | None) -> Retelling:
+        repairs.append(_where_readable(_arms.repair(arm, _calibrator(arm, s, p, practice.steps.move, prev))))
+        progress.update(len(repairs))
+        return repairs[-1]
+
+    with report.Progress(f"{arm}, calibrating round", len(speakers)) as progress:
+        return collabgap.calibrate_rounds(
+            speakers, _situations(arm, s, practice, "calibrate", every_step), fit
+        ), repairs
+
+
+def _where_readable(repair: Retelling) -> Retelling:
+    def partial(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
+        repaired, readable = p.copy(), ~np.isnan(p[:, 0])
+        if readable.any():
+            repaired[readable] = repair(p[readable], None if prev is None else prev[readable])
+        return repaired
+
+    return partial
+
+
+def _calibrator(arm: Arm, s: Settings, p: np.ndarray, y: np.ndarray, prev: np.ndarray | None) -> calibrate.Calibrator:
+    """Fitted once and kept. Its output goes into prompts, so a refit that moved one digit would miss the cache."""
+    readable = ~np.isnan(p[:, 0])
+    if not readable.any():
+        raise ValueError(f"{arm}: no readable reply to fit a calibrator on: try --structured, or more --max-tokens")
+    # Named by what was said, to the digits that a prompt shows: rounding noise must not change the name.
+    said = [x.round(s.digits).tolist() for x in (p, y, *(() if prev is None else (prev,)))]
+    name = hashlib.sha256(repr([arm.calibrate, s.calibrator, s.seed, said]).encode()).hexdigest()[:12]
+    path = Path(s.out, "calibrators", f"{name}.json")
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        _arms.fit_calibrator(arm, s, p[readable], y[readable], None if prev is None else prev[readable]).save(path)
+    return calibrate.Calibrator.load(path)
+
+
+def _walk(speakers: list[Speaker], arm: Arm, s: Settings, mazes: Mazes) -> np.ndarray:
+    """Step along the solutions, with one conversation for each rollout that some round has not yet lost."""
+    steps = mazes.steps
+    forecasts = np.full((len(speakers), s.rollouts, len(steps.move), 4), np.nan)
+    alive = np.ones((len(speakers), s.rollouts, len(mazes.walls)), bool)
+    place = np.arange(len(steps.move)) - np.searchsorted(steps.maze, steps.maze)
+    with report.Progress(f"{arm}, move", place.max() + 1) as progress:
+        for t in range(place.max() + 1):
+            rollout, step = np.nonzero(alive.any(0)[:, steps.maze] & (place == t))
+            if not len(step):
+                break
+            views = _situations(arm, s, mazes, "test", list(zip(rollout.tolist(), step.tolist(), strict=True)))
+            said = np.array([turn.forecast for turn in collabgap.converse(speakers, views)])
+            forecasts[:, rollout, step] = said
+            alive[:, rollout, steps.maze[step]] &= (said.argmax(2) == steps.move[step]) & ~np.isnan(said[..., 0])
+            progress.update(t + 1)
+    return forecasts
+
+
+def _situations(
+    arm: Arm, s: Settings, mazes: Mazes, part: str, wanted: list[tuple[int, int]]
+) -> list[list[llm.Situation]]:
+    """Each agent's situation at each wanted (rollout, step)."""
+    steps = mazes.steps
+    views = maze.views(mazes.walls, 0 * mazes.owner, steps, 1) if arm.protocol == "solo" else mazes.views
+    first = np.searchsorted(steps.maze, steps.maze)
+
+    def situation(view: np.ndarray, rollout: int, step: int) -> llm.Situation:
+        moves = [maze.MOVES[move] for move in steps.move[first[step] : step]]
+        return llm.Situation(maze.draw(view[step]), moves, draw=[s.seed, part, int(steps.maze[step]), rollout])
+
+    return [[situation(view, *pair) for pair in wanted] for view in views]
+
+
+def _label(situation: llm.Situation, parts: dict[str, Mazes]) -> int:
+    _, part, number, _ = situation.draw
+    steps = parts[part].steps
+    return int(steps.move[np.searchsorted(steps.maze, number) + len(situation.moves)])
+
+
+_HEADER = [
+    "conversation",
+    "round",
+    "label",
+    *(f"{kind}_{m}" for kind in ("p", "raw_p") for m in maze.MOVES),
+    "view",
+    "text",
+]
+
+
+def _transcript(log: list[Said], repairs: list[Retelling], parts: dict[str, Mazes]) -> Iterator[list[Any]]:
+    for said in log:
+        sent = repairs[said.round - 1](said.forecast, said.received) if repairs else said.forecast
+        for i in np.flatnonzero(~np.isnan(sent[:, 0])):
+            situation, text = said.situations[i], said.message[i] if isinstance(said.message, list) else ""
+            _, part, number, rollout = situation.draw
+            name = f"{part} maze {number + 1} rollout {rollout + 1} move {len(situation.moves) + 1}"
+            numbers = [f"{p:.6g}" for p in (*sent[i], *said.forecast[i])]
+            yield [name, said.round, maze.MOVES[_label(situation, parts)], *numbers, "/".join(situation.grid), text]
+
+
+def _biases(arm: Arm, log: list[Said], parts: dict[str, Mazes]) -> Iterator[Row]:
+    """c and λ of the model's own reports, in each round."""
+    for k in sorted({said.round for said in log if arm.protocol in ("prob", "sampled")}):
+        batches = [said for said in log if said.round == k]
+        p = np.concatenate([said.forecast for said in batches])
+        y = np.array([_label(situation, parts) for said in batches for situation in said.situations])
+        if (readable := ~np.isnan(p[:, 0])).any():
+            prev = np.concatenate([said.received for said in batches])[readable] if k > 1 else None
+            yield asdict(arm) | {"round": k} | _arms.bias_row(p[readable], y[readable], prev)
+
+
+def dry_run(s: Settings) -> str:
+    mazes, practice = Mazes.scored(s), Mazes.drawn(s, "calibrate", s.n_calibrate)
+    lines: list[list[object]] = []
+    total = 0
+    for arm in arms(s):
+        conversations = len(mazes.steps.move) * s.rollouts + len(practice.steps.move) * (
+            arm.calibrate in ("self", "conv")
+        )
+        calls = conversations * _rounds(arm, s) * (s.samples if arm.protocol == "sampled" else 1)
+        lines.append([arm, f"{calls:,}"])
+        total += calls
+    first = arms(s)[0]
+    received = {"solo": None, "full": "The cell below you is open.\nMove: down"}.get(first.protocol, [0.7, 0.3, 0, 0])
+    sample = llm.prompt(_situations(first, s, mazes, "test", [(0, 1)])[-1][0], first.protocol, received, s.digits)
+    return (
+        f"A sample prompt:\n\n{sample}\n\n{report.table(['arm', 'calls if no maze is lost'], lines)}\n\n"
+        f"At most {total:,} calls if every reply is readable, and {total * s.attempts:,} if each takes all "
+        f"{s.attempts} attempts. Nothing was sent."
+    )
+
+
+def describe(s: Settings, results: dict[str, Any]) -> str:
+    heading = (
+        f"{report.printable(s.model[0])}: {results['mazes']} mazes of {s.size} × {s.size}, {s.rollouts} rollouts each."
+    )
+    lines = [heading, "", _arms.success_table(results["rows"])]
+    counts = [[Arm.of(row), *(f"{row[name]:,}" for name in USAGE)] for row in results["usage"]]
+    lines += [report.table(["arm", *USAGE], counts), ""]
+    if results["bias"]:
+        biases = [[Arm.of(row), row["round"], _arms.bias_text(row)] for row in results["bias"]]
+        lines += [report.table(["arm", "round", "bias of the model's own reports [90% CI]"], biases), ""]
+    for row in results["differences"]:
+        lines.append(
+            f"Paired, ({row['arm']}) − ({row['minus']}): {report.estimate(row['success'], row['success_ci'], '+.3f')}"
+        )
+    scored = _arms.by_arm(results["rows"])
+    lines += [f"{arm}: no reply was readable, so there is no success rate." for arm in arms(s) if arm not in scored]
+    if lost := sum(row["lost"] for row in results["usage"]):
+        lines.append(f"{lost:,} conversations ended without a readable reply. Scored ones count as failures.")
+    if results["dropped"]:
+        lines.append(f"Not taken by this server, and not sent: {', '.join(results['dropped'])}.")
+    return "\n".join([*lines, _arms.summary(results["rows"])])

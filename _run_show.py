@@ -1,0 +1,104 @@
+"""Figure 12: one conversation of a finished run, played again from its kept models or cached replies."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import zip_longest
+from pathlib import Path
+
+import numpy as np
+
+import _run_llm
+import _run_maze
+import _settings
+import maze
+import report
+from _arms import Arm, Mazes, Played
+from _settings import Settings
+
+AGENTS = ("Alice", "Bob", "Carol", "Dave")
+
+
+def show(s: Settings) -> str:
+    config = report.load(s.out)["config"]
+    if config["command"] not in ("maze", "sweep", "llm"):
+        raise ValueError(f"{s.out} holds a {config['command']} run: name the folder of a maze or llm run with --out")
+    run = replace(
+        _settings.settings(**config), out=s.out, device=s.device, test_mazes=s.test_mazes or config["test_mazes"]
+    )
+    mazes = Mazes.scored(run)
+    if s.maze and s.maze > len(mazes.walls):
+        raise ValueError(f"--maze {s.maze} does not exist: use 1 to {len(mazes.walls)}")
+    if run.command == "llm":
+        # The run's own mazes are all in the cache. Typed ones need new calls, for one rollout.
+        played = _run_llm.play(replace(run, rollouts=1, max_calls=None if s.test_mazes else 0), mazes)
+    else:
+        if "gpt" in run.model and not Path(s.out, "models").exists():
+            raise ValueError(f"{s.out} has lost its models folder: run the experiment again")
+        if s.maze:
+            mazes = replace(mazes, walls=mazes.walls[: s.maze], owner=mazes.owner[: s.maze])
+        played = _run_maze.play(run, mazes)
+    return _draw(played, mazes, _choose(s, played, mazes))
+
+
+def _choose(s: Settings, played: Played, mazes: Mazes) -> int:
+    """The asked step, or the one on which the conversation makes the most difference."""
+    steps = mazes.steps
+    allowed = np.flatnonzero(steps.maze == (s.maze or 1) - 1 if s.maze or s.step else steps.maze >= 0)
+    if s.step:
+        if s.step > len(allowed):
+            raise ValueError(f"--step {s.step} does not exist: this maze has {len(allowed)} moves")
+        return int(allowed[s.step - 1])
+    # The probability of the correct move, and whether it was chosen: (rounds, allowed steps) for each arm
+    belief = {arm: f[:, 0, allowed, steps.move[allowed]] for arm, f in played.items()}
+    right = {arm: (f[:, 0, allowed].argmax(2) == steps.move[allowed]) & (belief[arm] >= 0) for arm, f in played.items()}
+    if s.case == "any":
+        first = next(iter(belief.values()))
+        return int(allowed[np.nan_to_num(first[-1] - first[0], nan=-2).argmax()])
+    if s.case == "gap":
+        pairs, needs = (
+            [(arm, Arm(arm.model, "action")) for arm in played if arm == Arm(arm.model, "prob")],
+            "--protocol prob action",
+        )
+    else:
+        pairs, needs = [(arm, arm.uncalibrated) for arm in played if arm != arm.uncalibrated], "--calibrate conv"
+    if not (pairs := [pair for pair in pairs if pair[1] in played]):
+        raise ValueError(f"--case {s.case} needs other arms than this run has: run the experiment with {needs}")
+    good, bad = pairs[-1]
+    telling = np.flatnonzero(right[good][-1] & ~right[bad][-1] & (belief[bad][-1] >= 0))
+    if not len(telling):
+        raise ValueError(f"no step here is right with {good} and wrong with {bad}: try more mazes, or --case any")
+    return int(allowed[telling[(belief[good][-1] - belief[bad][-1])[telling].argmax()]])
+
+
+def _draw(played: Played, mazes: Mazes, step: int) -> str:
+    steps = mazes.steps
+    number, move = steps.maze[step], steps.move[step]
+    whole = maze.views(mazes.walls, 0 * mazes.owner, steps, 1)[0]
+    names = [AGENTS[i] if i < len(AGENTS) else f"agent {i + 1}" for i in range(mazes.agents)]
+    grids = [_grid(view[step]) for view in (*mazes.views, whole)]
+    place = step - np.searchsorted(steps.maze, number) + 1
+    lines = [f"Maze {number + 1}, move {place}. The walker is at [ ]. The correct move is {maze.MOVES[move]}.", ""]
+    lines += [report.table([f" {name}" for name in (*names, "whole maze")], list(zip_longest(*grids))), ""]
+    header = ["", *(f"{name} (correct)" if i == move else name for i, name in enumerate(maze.MOVES)), "decision"]
+    for arm, forecasts in played.items():
+        rows: list[list[object]] = []
+        for k, p in enumerate(forecasts[:, 0, step]):
+            who = f"{k + 1} {names[k % mazes.agents]}"
+            if np.isnan(p[0]):
+                rows.append([who, *"----", "no forecast"])
+            else:
+                verdict = f"{maze.MOVES[p.argmax()]} {'✓' if p.argmax() == move else '✗'}"
+                rows.append([who, *(f"{report.bar(x, 10)} {x:.2f}" for x in p), verdict])
+        note = " (only the decision is sent)" if arm.protocol == "action" else ""
+        lines += [f"{arm}{note}", report.table(header, rows), ""]
+    return "\n".join(lines).rstrip()
+
+
+def _grid(view: np.ndarray) -> list[str]:
+    rows = maze.draw(view)
+    here = divmod(int(view[-1]), len(rows))
+    return [
+        "".join(f"[{c}]" if (y, x) == here else f" {c} " for x, c in enumerate(row)) + "  "
+        for y, row in enumerate(rows)
+    ]
