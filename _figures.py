@@ -15,7 +15,8 @@ from _arms import Arm, Row, by_arm
 # Okabe and Ito's colours, which stay apart for colour-blind readers
 COLOURS = {
     "prob": "#0072B2", "action": "#E69F00", "sampled": "#56B4E9", "history": "#56B4E9", "full": "#999999",
-    "solo": "#000000", "distorted": "#D55E00", "self": "#CC79A7", "conv": "#009E73", "saved": "#009E73", "rare": "#8C6D31",
+    "solo": "#000000", "distorted": "#D55E00", "self": "#CC79A7", "conv": "#009E73", "saved": "#009E73",
+    "rare": "#8C6D31",
 }  # fmt: skip
 MARKERS = {"none": "o", "self": "s", "conv": "D", "rare": "^"}
 

@@ -98,7 +98,10 @@ def bias_theorems() -> Iterator[Claim]:
 
     for says, warp in (("c and λ together", False), ("any invertible distortion", True)):
         rows = _oracle(*alphas, **repairs, anchoring=(0.5,), warp=warp)
-        error, left = _error(rows, calibrate="conv"), _curve(rows, "excess_loss", calibrate="self")[1] - rows[1]["theory"]
+        error, left = (
+            _error(rows, calibrate="conv"),
+            _curve(rows, "excess_loss", calibrate="self")[1] - rows[1]["theory"],
+        )
         measured = f"off by {error:.0e}{' under tanh' * warp}, where self-calibration adds {left:.4f}"
         yield Claim("§4", f"conversation calibration undoes {says}", measured, error < EXACT < left)
 

@@ -6,7 +6,6 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,7 +43,7 @@ def run(s: Settings) -> dict[str, Any]:
             before, log = Counter(client.usage), list[Said]()
             speakers, repairs = _speakers(arm, client, s, log)
             played[arm] = _walk(speakers, arm, s, mazes)
-            usage.append(asdict(arm) | {name: client.usage[name] - before[name] for name in USAGE})
+            usage.append({"arm": str(arm)} | {name: client.usage[name] - before[name] for name in USAGE})
             transcripts.write(Path(s.out, f"{arm.slug}.csv"), _HEADER, _transcript(log, repairs, parts))
             biases += _biases(arm, log, parts)
     # An arm without one readable reply has no success rate, rather than one of 0.
@@ -204,7 +203,7 @@ def _biases(arm: Arm, log: list[Said], parts: dict[str, Mazes]) -> Iterator[Row]
         y = np.array([_label(situation, parts) for said in batches for situation in said.situations])
         if (readable := ~np.isnan(p[:, 0])).any():
             prev = np.concatenate([said.received for said in batches])[readable] if k > 1 else None
-            yield asdict(arm) | {"round": k} | _arms.bias_row(p[readable], y[readable], prev)
+            yield {"arm": str(arm), "round": k} | _arms.bias_row(p[readable], y[readable], prev)
 
 
 def dry_run(s: Settings) -> str:
@@ -233,10 +232,10 @@ def describe(s: Settings, results: dict[str, Any]) -> str:
         f"{report.printable(s.model[0])}: {results['mazes']} mazes of {s.size} × {s.size}, {s.rollouts} rollouts each."
     )
     lines = [heading, "", _arms.success_table(results["rows"])]
-    counts = [[Arm.of(row), *(f"{row[name]:,}" for name in USAGE)] for row in results["usage"]]
+    counts = [[row["arm"], *(f"{row[name]:,}" for name in USAGE)] for row in results["usage"]]
     lines += [report.table(["arm", *USAGE], counts), ""]
     if results["bias"]:
-        biases = [[Arm.of(row), row["round"], _arms.bias_text(row)] for row in results["bias"]]
+        biases = [[row["arm"], row["round"], _arms.bias_text(row)] for row in results["bias"]]
         lines += [report.table(["arm", "round", "bias of the model's own reports [90% CI]"], biases), ""]
     for row in results["differences"]:
         lines.append(

@@ -36,7 +36,7 @@ def describe_warm_up(s: Settings, results: dict[str, Any]) -> str:
     rows = results["rows"]
     lines = [[Arm.of(r), r["round"], r["messages"], f"{r['accuracy']:.6f}", f"{r['theory']:.6f}"] for r in rows]
     return (
-        f"Alice and Bob hold one bit each. The second action is right only if both are 1 (mass 1/4 − {s.epsilon:g}).\n\n"
+        f"Alice and Bob hold a bit each. The second action is right only if both are 1 (mass 1/4 − {s.epsilon:g}).\n\n"
         + report.table(["arm", "round", "distinct messages", "accuracy", "App. B"], lines)
         + f"\n\nBob is right {rows[1]['accuracy']:.1%} of the time after Alice's action, "
         f"and {rows[3]['accuracy']:.1%} after her probability."
@@ -155,6 +155,7 @@ def _gpt_rows(s: Settings, alphas: np.ndarray) -> list[Row]:
         parity.sample(n, s.bits, s.rng(part)) for part, n in (("test", s.n_test), ("calibrate", s.n_calibrate))
     )
     bits = _with_every_start(bits, s.rounds)
+    views, truth = parity.views(bits, s.agents), parity.posterior(bits, alphas)[:, 1]
     trained, rows = {protocol: _agents.train(task(s, alphas), protocol, s) for protocol in s.protocol}, []
     for arm in _arms.arms(s, "gpt"):
         speakers = [_distorted(one, arm, s) if arm != arm.honest else one for one in trained[arm.protocol]]
@@ -162,30 +163,31 @@ def _gpt_rows(s: Settings, alphas: np.ndarray) -> list[Row]:
             speakers = _calibrated(
                 speakers, arm, s, parity.views(practice, s.agents), parity.posterior(practice, alphas)
             )
-        for k, turn in enumerate(collabgap.converse(speakers, parity.views(bits, s.agents)), 1):
+        turns = collabgap.converse(speakers, views)
+        for k, turn in enumerate(turns, 1):
             row = _row(arm, k, turn.forecast, bits, alphas) | {"theory": _theory(arm, k, s, alphas)}
-            errors = (turn.forecast[:, 1] - parity.posterior(bits, alphas)[:, 1]) ** 2
-            rows.append(
-                row | {"excess_loss_ci": collabgap.interval(errors), "leak": _leak(turn.message, bits[:, :k], s)}
-            )
+            row["excess_loss_ci"] = collabgap.interval((turn.forecast[:, 1] - truth) ** 2)
+            if k > 1 and arm == Arm("gpt", "prob"):
+                message = _without_leak(turns[k - 2].message, bits[:, : k - 1], s.rng("leak"))
+                forecast, _ = speakers[k - 1](views[(k - 1) % s.agents], message)
+                row["excess_without_leak"] = np.mean((forecast[:, 1] - truth) ** 2)
+            rows.append(row)
     return rows
 
 
 def _with_every_start(bits: np.ndarray, rounds: int) -> np.ndarray:
-    """Give the first bits all their patterns equally often. Sampling them would add noise as large as round 5's excess."""
+    """Give the first bits each pattern equally often. Sampling them adds noise as large as round 5's excess."""
     starts = parity.worlds(min(bits.shape[1], rounds + 5, max(1, len(bits).bit_length() - 1)))
     bits = bits[: max(len(bits) // len(starts), 1) * len(starts)].copy()
     bits[:, : starts.shape[1]] = np.resize(starts, (len(bits), starts.shape[1]))
     return bits
 
 
-def _leak(message: np.ndarray, prefix: np.ndarray, s: Settings) -> float:
-    """The share of messages whose text is not the commonest for their first k bits. In theory those bits fix it."""
-    cell = collabgap.partition(prefix)
-    text = collabgap.partition(prefix, parity.tokens(prefix[:, :0], message, s.digits))
-    commonest = np.zeros(cell.max() + 1)
-    np.maximum.at(commonest, cell, np.bincount(text)[text])
-    return float(1 - commonest.sum() / len(message))
+def _without_leak(message: np.ndarray, prefix: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Shuffle the messages among worlds that start alike. An exact Bayes message would not change."""
+    cell, shuffled = collabgap.partition(prefix), np.empty_like(message)
+    shuffled[cell.argsort()] = message[np.lexsort([rng.random(len(cell)), cell])]
+    return shuffled
 
 
 def task(s: Settings, alphas: np.ndarray) -> Task:
@@ -240,12 +242,12 @@ def describe(s: Settings, results: dict[str, Any]) -> str:
 
 
 def _dip_note(rows: list[Row]) -> list[str]:
-    gpt = _arms.by_arm(rows).get(Arm("gpt", "prob"), [])
-    dips = [row["round"] for row in gpt[1:] if row["excess_loss_ci"][1] < row["theory"]]
+    dips = [row for row in rows if "excess_without_leak" in row and row["excess_loss_ci"][1] < row["theory"]]
     if not dips:
         return []
-    leak = max(row["leak"] for row in gpt[: dips[0] - 1])
+    row = max(dips, key=lambda row: row["theory"] - row["excess_loss"])
     return [
-        f"The GPT dips below the closed form in round {dips[0]}. That curve is for exact Bayes messages, and is no lower bound:",
-        f"up to {leak:.0%} of an earlier round's messages change a digit with bits that are not yet due, which tells the partner.",
+        f"The GPT dips below the closed form, most in round {row['round']}. That curve is no lower bound: a learned",
+        "message wobbles with the speaker's later bits, and the partner learns to read them. With the messages",
+        f"shuffled among worlds that start alike, that round's excess is {row['excess_without_leak']:.6f}.",
     ]

@@ -57,9 +57,9 @@ class Settings:
     width: int = _flag(32, "the GPT's width", int, 1, 4096)
     layers: int = _flag(4, "the GPT's blocks", int, 1, 64)
     heads: int = _flag(4, "attention heads", int, 1, 64)
-    steps: int = _flag(900, "training steps a round", int, 1, 10_000_000)
+    steps: int = _flag(800, "training steps a round", int, 1, 10_000_000)
     batch: int = _flag(64, "sequences a step", int, 1, 65_536)
-    rate: float = _flag(0.02, "the peak learning rate", float, 1e-9, 1)
+    rate: float = _flag(0.025, "the peak learning rate", float, 1e-9, 1)
     optimizer: str = _flag("muon", "muon, or the paper's adamw with cosine decay")
     device: str = _flag("auto", "where to train: auto takes the best one present")
 
@@ -143,7 +143,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "sweep": dict(calibrate=("self", "conv"), confidence=(0.3, 0.6, 1.0, 2.0), anchoring=(0.0, 0.25, 0.5))
     | dict(round_to=(1, 2, 3, 4), n_calibrate=2000, n_test=2000, out="runs/sweep"),
     "parity": dict(model=("oracle",), confidence=(1.0,), anchoring=(0.0,), calibrator="exact", rounds=0)
-    | dict(n_calibrate=100_000, n_test=20_000, digits=2, layers=2, heads=2, steps=400, batch=256, rate=0.01),
+    | dict(n_calibrate=100_000, n_test=20_000, digits=2, layers=2, heads=2, steps=500, batch=256, rate=0.01),
     "warmup": dict(epsilon=0.05),
     "llm": dict(model=(), n_calibrate=100, n_test=30, digits=2),
     "show": dict(out="runs/maze"),
@@ -153,8 +153,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _PAPER = dict(width=240, layers=4, heads=6, batch=1024, rate=1e-4, optimizer="adamw", digits=4, calibrator="plain")
 _SMOKE = dict(width=16, layers=2, steps=20, batch=32, n_calibrate=100, n_test=100)
 _PRESETS: dict[tuple[str, str], dict[str, Any]] = {
-    ("maze", "quick"): dict(steps=200),
-    ("maze", "best"): dict(width=48, layers=6, steps=2500, rate=0.012),
+    ("maze", "quick"): dict(steps=220, rate=0.03),
+    ("maze", "best"): dict(width=48, layers=6, steps=4000, rate=0.012),
     # 2,000,000 steps of 10.46 a maze, split 90/10
     ("maze", "paper"): _PAPER | dict(encoding="text", steps=50_000, n_train=172_000, n_test=19_000),
     ("maze", "smoke"): _SMOKE | dict(splits=5),

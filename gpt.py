@@ -55,7 +55,7 @@ class Block(nn.Module):
         self.value, self.out = nn.Linear(width, width, bias=False), nn.Linear(width, width, bias=False)
         hidden = width * (4 if text else 2)
         self.up, self.down = nn.Linear(width, hidden, bias=False), nn.Linear(hidden, width, bias=False)
-        self.activation = nn.GELU() if text else nn.ReLU(inplace=True)
+        self.activation = nn.GELU() if text else nn.LeakyReLU()
 
     def forward(self, x: Tensor, context: Tensor, bias: Tensor) -> Tensor:
         def split(states: Tensor) -> Tensor:  # (B, T, width) -> (B, H, T, d)

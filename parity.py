@@ -71,7 +71,8 @@ def _forecast(p: np.ndarray) -> np.ndarray:
 def tokens(view: np.ndarray, received: np.ndarray | None, digits: int = 2) -> np.ndarray:
     """What a GPT reads: the speaker's bits as 0 and 1, then the decimals of the p that it received."""
     p = np.full(len(view), 0.5) if received is None else received[:, 1].astype(float)
-    number = (p * 10**digits).round().clip(0, 10**digits - 1).astype(int)
+    # Cut, not rounded: halving weights give p_1 = 0.745, and a model's noise would decide between 74 and 75.
+    number = (p * 10**digits).clip(0, 10**digits - 1).astype(int)
     return np.column_stack([view > 0, number[:, None] // 10 ** np.arange(digits)[::-1] % 10]).astype(np.uint8)
 
 

@@ -35,6 +35,9 @@ DISTORTIONS: dict[str, collabgap.Retelling] = {
     "anchored": collabgap.bias(0.3, 0.5),
     "rounded": collabgap.rounding(2),
     "favourite": lambda p, prev: normalised(p * [3, 1, 1, 0.5]),
+    # The calibrator was tuned on the rows above, and never on this one: a third of each probability
+    # is reported for the next action.
+    "slipped": lambda p, prev: (2 * p + np.roll(p, 1, axis=1)) / 3,
 }
 
 Method = Callable[[np.ndarray, np.ndarray, np.ndarray], collabgap.Retelling]  # (p, y, prev) -> repair
