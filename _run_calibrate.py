@@ -80,7 +80,7 @@ def _apply(t: Transcript, s: Settings, path: Path) -> dict[str, Any]:
             raise ValueError(f"{s.file} has the actions {', '.join(t.actions)}: {s.apply} needs {', '.join(actions)}")
         order = [t.actions.index(action) for action in actions]
         prev = t.p[rows - 1][:, order] if k > 1 and calibrator.uses_prev else None
-        new[np.ix_(rows, order)] = calibrator.predict(t.p[rows][:, order], prev)
+        new[rows[:, None], order] = calibrator.predict(t.p[rows][:, order], prev)
         if len(rows := rows[t.label[rows] >= 0]):
             _report(results, t, k, rows, {"none": t.p[rows], "saved": new[rows]})
     transcripts.rewrite(s.file, path, t, new)
@@ -95,7 +95,7 @@ def _report(
     earlier: dict[str, np.ndarray] = {}
     for name, p in forecasts.items():
         scores = collabgap.scores(p, y)
-        row = {"calibrate": name, "round": k, "messages": len(rows)} | _arms.losses(p, y, prev)
+        row: Row = {"calibrate": name, "round": k, "messages": len(rows)} | _arms.losses(p, y, prev)
         row |= {f"{score}_ci": collabgap.interval(scores[score]) for score in SCORES}
         margin = 1.645 * _loss_spread(p, y, prev)
         row["calibration_loss_ci"] = max(row["calibration_loss"] - margin, 0), row["calibration_loss"] + margin

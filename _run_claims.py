@@ -20,7 +20,7 @@ class Claim(NamedTuple):
     place: str
     says: str
     measured: str
-    holds: bool
+    holds: bool | np.bool
 
 
 def run(s: Settings) -> dict[str, Any]:

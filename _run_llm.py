@@ -37,7 +37,7 @@ class Said(NamedTuple):
 
 def run(s: Settings) -> dict[str, Any]:
     parts = {"test": Mazes.scored(s), "calibrate": Mazes.drawn(s, "calibrate", s.n_calibrate)}
-    mazes, played, usage, biases = parts["test"], {}, [], []
+    mazes, played, usage, biases = parts["test"], {}, [], list[Row]()
     with closing(_client(s)) as client:
         for arm in arms(s):
             before, log = Counter(client.usage), list[Said]()
@@ -142,7 +142,7 @@ def _walk(speakers: list[Speaker], arm: Arm, s: Settings, mazes: Mazes) -> np.nd
     place = np.arange(len(steps.move)) - np.searchsorted(steps.maze, steps.maze)
     with report.Progress(f"{arm}, move", place.max() + 1) as progress:
         for t in range(place.max() + 1):
-            rollout, step = np.nonzero(alive.any(0)[:, steps.maze] & (place == t))
+            rollout, step = np.nonzero(alive[:, :, steps.maze].any(0) & (place == t))
             if not len(step):
                 break
             views = _situations(arm, s, mazes, "test", list(zip(rollout.tolist(), step.tolist(), strict=True)))
@@ -187,7 +187,7 @@ _HEADER = [
 def _transcript(log: list[Said], repairs: list[Retelling], parts: dict[str, Mazes]) -> Iterator[list[Any]]:
     for said in log:
         sent = repairs[said.round - 1](said.forecast, said.received) if repairs else said.forecast
-        for i in np.flatnonzero(~np.isnan(sent[:, 0])):
+        for i in np.flatnonzero(~np.isnan(sent[:, 0])).tolist():
             situation, text = said.situations[i], said.message[i] if isinstance(said.message, list) else ""
             _, part, number, rollout = situation.draw
             name = f"{part} maze {number + 1} rollout {rollout + 1} move {len(situation.moves) + 1}"

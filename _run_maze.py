@@ -33,7 +33,7 @@ def run(s: Settings) -> dict[str, Any]:
 
 def play(s: Settings, mazes: Mazes) -> Played:
     """Every arm's conversations about every step of these mazes."""
-    played = {}
+    played: Played = {}
     if "oracle" in s.model:
         played |= {Arm("oracle", protocol): _play_oracle(s, protocol, mazes) for protocol in s.protocol}
     if "gpt" in s.model:

@@ -220,7 +220,8 @@ def parse(argv: Sequence[str] | None, description: str, commands: dict[str, str]
                 _add_flag(sub, name, getattr(defaults, name), choices, dict(about[name]))
     given = vars(parser.parse_args(argv))
     repeatable = [name for name, value in given.items() if isinstance(value, list) and name != "alphas"]
-    return settings(**given | {name: tuple(dict.fromkeys(given[name])) for name in repeatable})
+    given |= {name: tuple(dict.fromkeys(given[name])) for name in repeatable}
+    return settings(**given)
 
 
 def _add_flag(

@@ -128,7 +128,7 @@ class Calibrator:
         self._weights = {} if self.plain else _fit_small_map(p, y, prev)
         x, skip = self._inputs(p, prev)
         centre, scale = (0 * x[0], 0 * x[0] + 1) if self.plain else (x.mean(0), x.std(0) + 0.01)
-        penalty = 0 if self.plain else _PENALTY / len(p) ** 0.5
+        penalty = 0 if self.plain else _PENALTY / len(p)
         self._weights |= {"centre": centre, "scale": scale, **_fit_mlp((x - centre) / scale, skip, y, penalty, rng)}
         return self
 
@@ -173,7 +173,8 @@ class Calibrator:
 # The small map's knobs, followed by one offset for each action. At zero they change nothing but exact zeros.
 _GAIN, _ANCHOR, _SHARPNESS, _ECHO, _SOFTNESS, _FILL, _OFFSETS = range(7)
 _MAP_ENTRIES, _MLP_ROWS = 40_000, 200_000  # more data would only add time
-_PENALTY = 1.5  # over √n, which is how the noise in the MLP's gradient shrinks
+_STEPS = 800
+_PENALTY = 30  # the precision of a normal prior on the MLP's weights
 
 
 def _small_map(knobs: np.ndarray, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
@@ -236,8 +237,9 @@ def _fit_mlp(
     x: np.ndarray, skip: np.ndarray, y: np.ndarray, penalty: float, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """Adam on the log loss of softmax(skip + MLP(x)), plus penalty / 2 times the squared weights."""
-    (n, features), actions, steps = x.shape, skip.shape[1], 800
+    (n, features), actions = x.shape, skip.shape[1]
     width = 64 if penalty else 16 * actions
+    steps = _STEPS if penalty else min(_STEPS, 20 + n // 5)  # with no penalty, only stopping early guards the fit
     w = {
         "w1": rng.normal(0, features**-0.5, (features, width)),
         "b1": np.zeros(width),

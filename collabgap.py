@@ -94,7 +94,12 @@ def bias(confidence: float, anchoring: float = 0.0, clip: bool = True) -> Retell
 
 def rounding(decimals: int) -> Retelling:
     """A distortion that cannot be inverted. A forecast that rounds to all zeros becomes uniform."""
-    return lambda p, previous: _normalised(p.astype(float).round(decimals) + 1e-300)
+
+    def distort(p: np.ndarray, previous: np.ndarray | None) -> np.ndarray:
+        rounded = p.astype(float).round(decimals)
+        return _normalised(rounded + ~rounded.any(1, keepdims=True))
+
+    return distort
 
 
 def _normalised(weights: np.ndarray) -> np.ndarray:

@@ -42,13 +42,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
-    """x attends to a context, then goes through an MLP."""
+    """Attention, then an MLP. x attends to itself, or else stands at the places `at` of a context."""
 
     def __init__(self, config: Config, heads: int, by_content: bool) -> None:
         super().__init__()
         width, text = config.width, not config.grid
         self.heads, self.by_content = heads, by_content
-        self.bias = CausalBias(config.length) if text else OffsetBias(config.grid, heads)
+        self.bias = _CausalBias(config.length) if text else _OffsetBias(config.grid, heads)
         self.norm1, self.norm2 = _norm(config), _norm(config)
         if by_content:
             self.query, self.key = nn.Linear(width, width, bias=False), nn.Linear(width, width, bias=False)
@@ -57,14 +57,16 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(width, hidden, bias=False), nn.Linear(hidden, width, bias=False)
         self.activation = nn.GELU() if text else nn.LeakyReLU()
 
-    def forward(self, x: Tensor, context: Tensor, bias: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: Tensor | None = None, at: Tensor | None = None) -> Tensor:
         def split(states: Tensor) -> Tensor:  # (B, T, width) -> (B, H, T, d)
             return states.unflatten(2, (self.heads, -1)).transpose(1, 2)
 
-        seen = self.norm1(context)
+        seen, bias = self.norm1(x if context is None else context), self.bias()
+        if at is not None:
+            bias = bias.index_select(1, at.flatten()).unflatten(1, at.shape).transpose(0, 1)  # (B, H, Q, T)
         v = split(self.value(seen))
         if self.by_content:
-            q = self.query(seen if x is context else self.norm1(x))
+            q = self.query(seen if context is None else self.norm1(x))
             heard = attention(split(q), split(self.key(seen)), v, bias).transpose(1, 2)
         else:
             # With scores from the bias alone, one (T, T) matrix a head serves the whole batch.
@@ -78,7 +80,7 @@ def _norm(config: Config) -> nn.Module:
     return nn.Identity() if config.grid else nn.LayerNorm(config.width)
 
 
-class CausalBias(nn.Module):
+class _CausalBias(nn.Module):
     """(1, T, T): no token looks ahead."""
 
     def __init__(self, length: int) -> None:
@@ -89,7 +91,7 @@ class CausalBias(nn.Module):
         return self.mask
 
 
-class OffsetBias(nn.Module):
+class _OffsetBias(nn.Module):
     """(H, T, T): a learned score for each (row, column) offset. Each head starts by looking at one neighbour."""
 
     def __init__(self, side: int, heads: int) -> None:
@@ -130,16 +132,15 @@ class GPT(nn.Module):
         else:
             x = self.embed(tokens) + self.place
         for block in self.blocks:
-            x = block(x, x, block.bias())
+            x = block(x)
         # The last block runs on the asked places alone. They never see each other: in a maze, the
         # next place would give the answer away.
         asked = x.gather(1, at[..., None].expand(-1, -1, x.shape[2]))
-        bias = self.last.bias().index_select(1, at.flatten()).unflatten(1, at.shape).transpose(0, 1)
         if message is None:
-            return self.head(self.norm(self.last(asked, x, bias)))
+            return self.head(self.norm(self.last(asked, x, at)))
         log = (message + 1e-6).log()
         asked = asked + self.hear(torch.cat([message, log / 4], -1))
-        return self.head(self.norm(self.last(asked, x, bias))) + self.trust * log  # untrained, it repeats its partner
+        return self.head(self.norm(self.last(asked, x, at))) + self.trust * log  # untrained, it repeats its partner
 
     @torch.no_grad()
     def forecast(self, *inputs: Tensor) -> Tensor:

@@ -97,6 +97,7 @@ def _schema(protocol: str) -> dict[str, Any]:
 # Reading replies. None means unreadable: there is never a default move.
 
 _MOVE = rf"\b({'|'.join(MOVES)})\b"
+_JOINT = r"(?! \d+ [a-z]+\b(?! *\.?\d))[\s*\"'`:=|()≈~]*(?:- )?"  # but "down 1 cell" is no probability
 _NUMBER = r"(-?(?:\d+(?:\.\d+)?|\.\d+)(?:e-?\d+)?)\s*(%?)"
 
 
@@ -117,15 +118,24 @@ def read_probabilities(reply: str) -> np.ndarray | None:
     """The last four probabilities in the reply: by their labels, or else as a bracketed vector in MOVES' order."""
     text = answer(reply).lower().replace("_", " ")
     labelled: dict[str, tuple[str, ...]] = {}
-    end = -1
-    for match in reversed(list(re.finditer(rf"{_MOVE}[\s*\"'`:=|()≈~]*(?:- )?{_NUMBER}", text))):
-        if match[1] in labelled:  # an earlier draft begins
+    matches = list(re.finditer(rf"{_MOVE}{_JOINT}{_NUMBER}", text))
+    end = start = matches[-1].end() if matches else -1
+    for match in reversed(matches):
+        between = text[match.end() : start]
+        # An earlier draft repeats a move. Words in between part it from an answer that is complete without it.
+        if match[1] in labelled or (
+            re.search("[a-z]{4}", between) and _normalised(list(labelled.values())) is not None
+        ):
             break
-        labelled[match[1]], end = match.groups()[1:], max(end, match.end())
+        labelled[match[1]], start = match.groups()[1:], match.start()
     numbers = [labelled.get(move, ("0", "")) for move in MOVES]
     vectors = list(re.finditer(r"[\[(]\s*" + r"\s*,\s*".join([_NUMBER] * 4) + r"\s*[\])]", text))
     if vectors and vectors[-1].end() > end:
         numbers = list(zip(vectors[-1].groups()[::2], vectors[-1].groups()[1::2], strict=True))
+    return _normalised(numbers)
+
+
+def _normalised(numbers: Sequence[tuple[str, ...]]) -> np.ndarray | None:
     p = np.array([float(number) / (100 if percent else 1) for number, percent in numbers])
     sums_to_one = 0.9 <= p.sum() <= 1.1 or 90 <= p.sum() <= 110
     return p / p.sum() if sums_to_one and p.min() >= 0 else None
@@ -160,7 +170,7 @@ def speaker(
         return np.full(4, np.nan), None
 
     def speak(situations: Sequence[Situation], received: Any) -> tuple[np.ndarray, Any]:
-        heard = [None] * len(situations) if received is None else received
+        heard: Any = [None] * len(situations) if received is None else received
         going = [i for i, m in enumerate(heard) if received is None or (m if protocol == "full" else m[0] >= 0)]
         texts = {i: prompt(situations[i], protocol, heard[i], digits) for i in going}
         replies = client.map(ask, [(texts[i], [situations[i].draw, round, m]) for i in going for m in range(draws)])
@@ -314,7 +324,9 @@ class Client:
             status, headers, data = self._post(sent)
             if status == 200 and not data.get("error") and (reply := self._read(data, retries)):
                 return reply
-            error = data["error"] if isinstance(data.get("error"), dict) else {"message": data.get("error")}
+            error: dict[str, Any] = (
+                data["error"] if isinstance(data.get("error"), dict) else {"message": data.get("error")}
+            )
             if status == 200 and isinstance(error.get("code"), int):  # OpenRouter puts the real status here
                 status = error["code"]
             message = self._redact(str(error.get("message") or "the reply holds no completion"))

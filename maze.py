@@ -217,7 +217,7 @@ def loads(text: str, size: int = 6) -> np.ndarray:
     Spaces, letter case and a title above the first maze make no difference.
     """
     lines = [(number, "".join(line.lower().split())) for number, line in enumerate(text.splitlines(), 1)]
-    while lines and not re.search(r"^[.#]*@|[.#@*]{2}.*[.#@*](=|$)", lines[0][1]):
+    while lines and _is_title(lines[0][1]):
         del lines[0]
     mazes, rows = [], []
     for number, line in [*lines, (0, "")]:
@@ -229,6 +229,11 @@ def loads(text: str, size: int = 6) -> np.ndarray:
     if not mazes:
         raise ValueError(f"no maze found: draw one with @ . # and *, as {size} rows or on one line")
     return np.array(mazes)
+
+
+def _is_title(line: str) -> bool:
+    cells = line.partition("=")[0]
+    return not cells.startswith("@") and 2 * sum(map(cells.count, SYMBOLS)) <= len(cells)
 
 
 def _read_maze(rows: list[tuple[int, str]], size: int) -> np.ndarray:

@@ -35,9 +35,10 @@ DISTORTIONS: dict[str, collabgap.Retelling] = {
     "anchored": collabgap.bias(0.3, 0.5),
     "rounded": collabgap.rounding(2),
     "favourite": lambda p, prev: normalised(p * [3, 1, 1, 0.5]),
-    # The calibrator was tuned on the rows above, and never on this one: a third of each probability
-    # is reported for the next action.
     "slipped": lambda p, prev: (2 * p + np.roll(p, 1, axis=1)) / 3,
+    # The calibrator was tuned on the rows above, and never on this one: the speaker is bold where it agrees
+    # with its partner's choice, and timid where it does not.
+    "deferent": lambda p, prev: normalised(p ** np.where(p.argmax(1) == prev.argmax(1), 2, 0.5)[:, None]),
 }
 
 Method = Callable[[np.ndarray, np.ndarray, np.ndarray], collabgap.Retelling]  # (p, y, prev) -> repair
@@ -100,13 +101,14 @@ def compare(first_seed: int) -> None:
             print(f"| {distortion} | {rows:,} | {cells} | {lead.mean():+.4f} ± {error:.4f} |", flush=True)
 
 
-def bias_estimates(seeds: int = 400) -> None:
+def bias_estimates(seeds: int = 1000) -> None:
     print("\n| c | λ | RMS ‖p − prev‖ | Both within 0.05 | c covered | λ covered |\n" + "|---" * 6 + "|")
     for c, anchoring, news in ((0.3, 0.5, 1.0), (0.5, 0.0, 1.0), (0.8, 0.2, 0.455), (0.3, 0.5, 0.455)):
         results = []
         for seed in range(seeds):
             p, prev, y = bayes(20_000, np.random.default_rng(seed), news)
             b = calibrate.estimate_bias(collabgap.bias(c, anchoring)(p, prev), y, prev)
+            assert b.anchoring is not None and b.anchoring_ci is not None
             close = max(abs(b.confidence - c), abs(b.anchoring - anchoring)) <= 0.05
             covered = [low <= x <= high for x, (low, high) in ((c, b.confidence_ci), (anchoring, b.anchoring_ci))]
             results.append([close, *covered])
