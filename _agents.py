@@ -57,7 +57,7 @@ def train(task: Task, protocol: str, s: Settings) -> list[Speaker]:
     for k in range(1, s.rounds + 1):
         identity = task.identity | s.pick("n_train agents width layers heads steps batch rate optimizer seed")
         identity |= {"round": k, "protocol": protocol if k > 1 else None}  # round 1 hears nothing
-        path = Path(s.out, "models", f"round{k}-{_store.name(identity)}.npz")
+        path = s.model_folder / f"round{k}-{_store.name(identity)}.npz"
         seed = int(s.rng("model", k).integers(2**31))
         torch.manual_seed(seed)
         model = gpt.GPT(task.config).to(device(s.device))
@@ -66,10 +66,11 @@ def train(task: Task, protocol: str, s: Settings) -> list[Speaker]:
         else:
             # A pool that is seen about once is not memorised, so it serves every round, and no round is
             # played twice. One that is seen many times is replaced: its messages would be too good.
-            reused = s.steps * s.batch <= s.n_train
+            reused = s.one_pass <= s.n_train
             if not (reused and views):
                 (views, labels), turns = task.draw(0 if reused else k), []
             turns = collabgap.converse(speakers, views, turns)
+            s.model_folder.mkdir(parents=True, exist_ok=True)
             received = turns[-1].message if turns else None
             examples = _examples(task.encode(views[(k - 1) % s.agents], received), labels)
             if task.config.grid and received is not None:

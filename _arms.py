@@ -53,11 +53,15 @@ class Arm:
             parts + [f"d{self.round_to}"] * bool(self.round_to) + [self.calibrate] * (self != self.uncalibrated)
         )
 
-    def __str__(self) -> str:
+    @property
+    def name(self) -> str:
         protocol = {"prob": "probabilities", "action": "actions", "full": "full response"}.get(self.protocol)
         name = f"c={self.confidence:g}, λ={self.anchoring:g}" if self.biased else protocol or self.protocol
         name = f"rounded to {10.0**-self.round_to:g}" if self.round_to else name
-        return "oracle: " * (self.model == "oracle") + name + f" + {self.calibrate}" * (self != self.uncalibrated)
+        return name + f" + {self.calibrate}" * (self != self.uncalibrated)
+
+    def __str__(self) -> str:
+        return "oracle: " * (self.model == "oracle") + self.name
 
 
 def arms(s: Settings, model: str) -> list[Arm]:
@@ -205,13 +209,14 @@ def summary(rows: list[Row]) -> str:
     final = {arm: rounds[-1] for arm, rounds in by_arm(rows).items()}
     first = min(final, key=lambda arm: (arm.model == "oracle", arm.protocol != "prob"))
     solved = {arm: row["success"] for arm, row in final.items() if arm.model == first.model}
-    clauses = [f"After round {final[first]['round']}, mazes solved: {solved[first]:.1%} with {first}"]
-    clauses += [f", {solved[arm]:.1%} with {arm}" for arm in solved if arm == arm.honest and arm != first]
+    who = "the oracle solves" if first.model == "oracle" else "the agents solve"
+    clauses = [f"After round {final[first]['round']} {who} {solved[first]:.1%} of the mazes with {first.name}"]
+    clauses += [f", {solved[arm]:.1%} with {arm.name}" for arm in solved if arm == arm.honest and arm != first]
     if changed := [arm for arm in solved if arm != arm.honest]:
         arm = max(changed, key=lambda arm: (arm.calibrate == "conv", arm.calibrate != "none", arm.biased))
         damaged, lost = solved[arm.uncalibrated], solved[arm.honest] - solved[arm.uncalibrated]
         if arm.uncalibrated != arm.honest:
-            clauses.append(f", {damaged:.1%} with {f'bias ({arm.uncalibrated})' if arm.biased else arm.uncalibrated}")
+            clauses.append(f", {damaged:.1%} with {'bias' if arm.biased else 'reports'} {arm.uncalibrated}")
         if arm != arm.uncalibrated:
             name = {"conv": "conversation calibration", "self": "self-calibration", "rare": "the rare-action rule"}
             clauses.append(f", and {solved[arm]:.1%} after {name[arm.calibrate]}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import zip_longest
-from pathlib import Path
 
 import numpy as np
 
@@ -33,8 +32,8 @@ def show(s: Settings) -> str:
         # The run's own mazes are all in the cache. Typed ones need new calls, for one rollout.
         played = _run_llm.play(replace(run, rollouts=1, max_calls=None if s.test_mazes else 0), mazes)
     else:
-        if "gpt" in run.model and not Path(s.out, "models").exists():
-            raise ValueError(f"{s.out} has lost its models folder: run the experiment again")
+        if "gpt" in run.model and not run.model_folder.exists():
+            raise ValueError(f"{run.model_folder} is gone: run the experiment again")
         if s.maze:
             mazes = replace(mazes, walls=mazes.walls[: s.maze], owner=mazes.owner[: s.maze])
         played = _run_maze.play(run, mazes)

@@ -10,6 +10,7 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class Settings:
     bits: int = _flag(30, "bits in a world, if --alphas is not given", int, 1, 64)
     epsilon: float = _flag(0.001, "parity: the excess loss to get below; warmup: App. B's margin", float, 1e-300, 1)
     warp: bool = _flag(False, "also bend biased reports by tanh, which is invertible but not affine", bool)
-    n_train: int = _flag(0, "mazes or examples to train on (default: steps x batch)", int, 1, 20_000_000)
+    n_train: int = _flag(0, "mazes or examples to train on (default: enough to see each once)", int, 1, 20_000_000)
     n_calibrate: int = _flag(4000, "mazes or examples to fit the calibrators on", int, 1, 1_000_000)
     n_test: int = _flag(5000, "mazes or examples to score", int, 1, 1_000_000)
 
@@ -87,7 +88,17 @@ class Settings:
 
     preset: str = _flag("laptop", "a set of sizes, each of which its own flag overrides")
     seed: int = _flag(0, "of all the randomness", int, 0, 2**31)
-    out: str = _flag("", "the folder for results and kept models")
+    out: str = _flag("", "the folder for results, and for all that is kept between runs")
+    models: str = _flag("", "the folder of kept models (default: OUT/models; a sweep without --out uses maze's)")
+
+    @property
+    def model_folder(self) -> Path:
+        return Path(self.models or Path(self.out, "models"))
+
+    @property
+    def one_pass(self) -> int:
+        """The mazes or examples that last a round's training. In text, each move of a maze is a sequence."""
+        return math.ceil(self.steps * self.batch / (2 * self.size - 2 if self.encoding == "text" else 1))
 
     def pick(self, names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names.split()}
@@ -103,7 +114,7 @@ class Settings:
         return np.random.default_rng([self.seed, zlib.crc32(purpose.encode()), number])
 
 
-_GPT = "n_train width layers heads steps batch rate optimizer digits device"
+_GPT = "n_train width layers heads steps batch rate optimizer digits device models"
 _GAME = "rounds agents calibrator n_calibrate n_test preset seed out"
 _MAZE = f"calibrate confidence anchoring round_to size wall_density test_mazes encoding {_GAME} {_GPT}"
 FLAGS = {
@@ -141,7 +152,7 @@ _CHOICES: dict[str | tuple[str, str], str] = {
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "sweep": dict(calibrate=("self", "conv"), confidence=(0.3, 0.6, 1.0, 2.0), anchoring=(0.0, 0.25, 0.5))
-    | dict(round_to=(1, 2, 3, 4), n_calibrate=2000, n_test=2000, out="runs/sweep"),
+    | dict(round_to=(1, 2, 3, 4), n_calibrate=2000, n_test=2000),
     "parity": dict(model=("oracle",), confidence=(1.0,), anchoring=(0.0,), calibrator="exact", rounds=0)
     | dict(n_calibrate=100_000, n_test=20_000, digits=2, layers=2, heads=2, steps=500, batch=256, rate=0.01),
     "warmup": dict(epsilon=0.05),
@@ -170,6 +181,7 @@ def settings(command: str, **given: Any) -> Settings:
     """The command's defaults, then its preset, then what was given."""
     preset = given.get("preset", "laptop")
     values = {"out": f"runs/{command}"} | _DEFAULTS.get(command, {})
+    values |= {"models": "runs/maze/models"} if command == "sweep" and "out" not in given else {}
     values |= _SMALL_TEXT if given.get("encoding") == "text" else {}
     values |= _PRESETS.get(("maze" if command == "sweep" else command, preset), {})
     s = Settings(command, **values | given)  # type: ignore[arg-type]
@@ -178,7 +190,7 @@ def settings(command: str, **given: Any) -> Settings:
             raise ValueError(f"--bits {s.bits} does not match the {len(s.alphas)} weights of --alphas: leave it out")
         bits = len(s.alphas) or s.bits
         s = replace(s, bits=bits, rounds=s.rounds or (bits if bits <= 12 else 5))
-    s = replace(s, n_train=s.n_train or min(s.steps * s.batch, 2_000_000))
+    s = replace(s, n_train=s.n_train or min(s.one_pass, 2_000_000))
     _check(s)
     return s
 
@@ -195,6 +207,8 @@ def _check(s: Settings) -> None:
             raise ValueError(f"the oracle cannot list all mazes of --size {s.size}: use --size 3 or 4")
         if "gpt" not in s.model and (set(s.calibrate) - {"none"} or s.round_to):
             raise ValueError("the maze oracle plays honest arms only: add --model gpt, or drop --calibrate, --round-to")
+    if s.warp and (set(s.confidence), set(s.anchoring)) == ({1}, {0}):
+        raise ValueError("--warp bends biased reports, and there are none: add --confidence or --anchoring")
     if s.command == "llm" and len(s.model) != 1:
         raise ValueError("give one --model: the name by which the server knows it")
 

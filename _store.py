@@ -20,7 +20,6 @@ def name(settings: dict[str, Any]) -> str:
 
 def save(path: Path, settings: dict[str, Any], arrays: dict[str, Any]) -> None:
     """Replace the file in one step, so that a killed run never leaves half of one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}.tmp")
     with draft.open("wb") as file:
         np.savez(file, header=json.dumps({"format": FORMAT, "settings": settings}), **arrays)

@@ -378,15 +378,15 @@ class Client:
     def _read(self, data: dict[str, Any], retries: int) -> Reply | None:
         try:
             choice, tokens = data["choices"][0], (data.get("usage") or {}).get("total_tokens") or 0
-            text = self._redact((choice["message"].get("content") or "").strip())
+            text = (choice["message"].get("content") or "").strip()
         except (KeyError, IndexError, TypeError, AttributeError):
             return None
-        ending = choice.get("finish_reason")
+        # A short key is a local server's placeholder, such as "1", and replacing it would garble the reply.
+        text, ending = self._redact(text) if len(self._key) >= 8 else text, choice.get("finish_reason")
         return None if ending == "error" else Reply(text, tokens, retries, truncated=ending == "length")
 
     def _redact(self, text: str) -> str:
-        # A short key is a local server's placeholder, such as "1", and replacing it would garble replies.
-        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+        return text.replace(self._key, "[key]") if self._key else text
 
     def _check_fatal(self, status: int, error: dict[str, Any], reason: str) -> None:
         """Raise for the failures that no retry and no other prompt would get past."""

@@ -77,7 +77,8 @@ class Progress:
 
     def update(self, done: int) -> None:
         now = time.monotonic()
-        if now - self._start > 1 and now - self._shown > (0.2 if self._live else 30) and done > self._first:
+        due = now - self._start > 1 and now - self._shown > (0.2 if self._live else 30)
+        if due and self._first < done < self._total:
             left = (now - self._start) / (done - self._first) * (self._total - done + self._later)
             line = f"{self._label}: {done:,} of {self._total:,}, about {duration(left)} left"
             print(f"\r{line:<79}" if self._live else f"{line}\n", end="", file=sys.stderr, flush=True)
