@@ -219,7 +219,8 @@ def summary(rows: list[Row]) -> str:
             clauses.append(f", {damaged:.1%} with {'bias' if arm.biased else 'reports'} {arm.uncalibrated}")
         if arm != arm.uncalibrated:
             name = {"conv": "conversation calibration", "self": "self-calibration", "rare": "the rare-action rule"}
-            clauses.append(f", and {solved[arm]:.1%} after {name[arm.calibrate]}")
+            whose = f" of {arm.honest.name}" if arm.uncalibrated == arm.honest else ""
+            clauses.append(f", and {solved[arm]:.1%} after {name[arm.calibrate]}{whose}")
             if lost > 0.02:
                 clauses.append(f", which wins back {(solved[arm] - damaged) / lost:.0%} of the loss")
     return "".join(clauses) + "."

@@ -228,10 +228,14 @@ def dry_run(s: Settings) -> str:
 
 
 def describe(s: Settings, results: dict[str, Any]) -> str:
-    heading = (
-        f"{report.printable(s.model[0])}: {results['mazes']} mazes of {s.size} × {s.size}, {s.rollouts} rollouts each."
-    )
-    lines = [heading, "", _arms.success_table(results["rows"])]
+    heading = f"{report.printable(s.model[0])}: {results['mazes']} mazes of {s.size} × {s.size}, rollouts of each: {s.rollouts}."
+    shared = ", ".join(str(n) for n in {row["round"]: row["scored_steps"] for row in results["rows"]}.values())
+    lines = [
+        heading,
+        f"Losses are on the steps that all arms reached: by round, {shared}.",
+        "",
+        _arms.success_table(results["rows"]),
+    ]
     counts = [[row["arm"], *(f"{row[name]:,}" for name in USAGE)] for row in results["usage"]]
     lines += [report.table(["arm", *USAGE], counts), ""]
     if results["bias"]:

@@ -73,8 +73,8 @@ def _read(rows: Iterator[tuple[int, dict[str, Any]]]) -> Transcript:
         numbers = {name: i for i, name in enumerate(sorted(set(names)))}
         conversation = np.array([numbers[name] for name in names])
     else:
-        conversation = np.lexsort(np.column_stack([np.asarray(label), probabilities]).T).argsort()
-    order = np.lexsort([rounds, conversation])
+        conversation = np.lexsort([np.asarray(label), *probabilities.T]).argsort()
+    order = np.lexsort([np.asarray(rounds), conversation])
     t = Transcript(actions, *(np.asarray(x)[order] for x in (probabilities, label, conversation, rounds, lines)))
     expected = np.where(np.diff(t.conversation, prepend=-1), 1, np.roll(t.round, 1) + 1)
     for i in np.flatnonzero(t.round != expected)[:1]:
