@@ -48,20 +48,25 @@ class Arm:
 
     @property
     def slug(self) -> str:
-        parts = [self.protocol, *[f"c{self.confidence:g}-a{self.anchoring:g}"] * self.biased]
-        return "-".join(
-            parts + [f"d{self.round_to}"] * bool(self.round_to) + [self.calibrate] * (self != self.uncalibrated)
-        )
+        """For file names: prob-c0.3-a0.5-conv."""
+        bias = f"c{self.confidence:g}-a{self.anchoring:g}" if self.biased else ""
+        digits = f"d{self.round_to}" if self.round_to else ""
+        return "-".join(part for part in (self.protocol, bias, digits, self.calibrate) if part not in ("", "none"))
 
     @property
     def name(self) -> str:
-        protocol = {"prob": "probabilities", "action": "actions", "full": "full response"}.get(self.protocol)
-        name = f"c={self.confidence:g}, λ={self.anchoring:g}" if self.biased else protocol or self.protocol
-        name = f"rounded to {10.0**-self.round_to:g}" if self.round_to else name
-        return name + f" + {self.calibrate}" * (self != self.uncalibrated)
+        if self.biased:
+            name = f"c={self.confidence:g}, λ={self.anchoring:g}"
+        elif self.round_to:
+            name = f"rounded to {10.0**-self.round_to:g}"
+        else:
+            name = {"prob": "probabilities", "action": "actions", "full": "full response"}.get(
+                self.protocol, self.protocol
+            )
+        return name if self.calibrate == "none" else f"{name} + {self.calibrate}"
 
     def __str__(self) -> str:
-        return "oracle: " * (self.model == "oracle") + self.name
+        return f"oracle: {self.name}" if self.model == "oracle" else self.name
 
 
 def arms(s: Settings, model: str) -> list[Arm]:
@@ -120,6 +125,10 @@ class Mazes:
     @cached_property
     def views(self) -> list[np.ndarray]:
         return maze.views(self.walls, self.owner, self.steps, self.agents)
+
+    @cached_property
+    def whole_view(self) -> np.ndarray:
+        return maze.views(self.walls, np.zeros_like(self.owner), self.steps, agents=1)[0]
 
     def success(self, forecast: np.ndarray) -> np.ndarray:
         """Each maze's success, averaged over rollouts. A step without a forecast is a failure."""
@@ -223,6 +232,8 @@ def summary(rows: list[Row]) -> str:
             clauses.append(f", and {solved[arm]:.1%} after {name[arm.calibrate]}{whose}")
             if lost > 0.02:
                 clauses.append(f", which wins back {(solved[arm] - damaged) / lost:.0%} of the loss")
+    if first.model != "oracle" and (exact := final.get(replace(first, model="oracle"))):
+        clauses.append(f"; the oracle solves {exact['success']:.1%} with {first.name}")
     return "".join(clauses) + "."
 
 
@@ -238,4 +249,4 @@ def bias_text(bias: Row) -> str:
         text = f"c = {report.estimate(bias['confidence'], bias['confidence_ci'], '.2f')}"
         if bias["anchoring"] is not None:
             text += f", λ = {report.estimate(bias['anchoring'], bias['anchoring_ci'], '.2f')}"
-    return text + "; warning: the reports look clipped at 0, which pulls c toward 1" * bias["clipped"]
+    return f"{text}; warning: the reports look clipped, which pulls c toward 1" if bias["clipped"] else text

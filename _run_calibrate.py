@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ def run(s: Settings) -> dict[str, Any]:
             raise ValueError(f"{s.file} is the input, and would be overwritten: choose another --out")
     t = transcripts.read(s.file)
     results = _apply(t, s, written) if s.apply else _fit(t, s, written)
-    return {"actions": t.actions, "written": str(written), **results}
+    return {"actions": t.actions, "rounds": int(t.round.max()), "written": str(written), **results}
 
 
 def _rounds(t: Transcript) -> Iterator[tuple[int, np.ndarray]]:
@@ -50,10 +51,11 @@ def _fit(t: Transcript, s: Settings, path: Path) -> dict[str, Any]:
             forecast[held] = fit(rows[~held], conv).predict(t.p[rows[held]], t.p[rows[held] - 1] if conv else None)
         return forecast
 
-    labelled = {k: rows[t.label[rows] >= 0] for k, rows in _rounds(t)}
-    for k, rows in labelled.items():
-        if len(rows) < 2:
-            raise ValueError(f"{s.file}: round {k} has {len(rows)} rows with a label: label 2 or more, or use --apply")
+    # Calibrators go as far as the labels do. The last rounds of a few long conversations are left out.
+    every = {k: rows[t.label[rows] >= 0] for k, rows in _rounds(t)}
+    labelled = dict(takewhile(lambda item: len(item[1]) >= 2, every.items()))
+    if not labelled:
+        raise ValueError(f"{s.file}: round 1 has {len(every[1])} rows with a label: label 2 or more, or use --apply")
     results: dict[str, list[Row]] = {"rows": [], "bias": [], "differences": []}
     calibrators = []
     with report.Progress("calibrating round", len(labelled)) as progress:
@@ -133,8 +135,13 @@ def describe(s: Settings, results: dict[str, Any]) -> str:
         lines += ["", f"Round {bias['round']}, {rows[0]['messages']:,} labelled rows. Bias: {_arms.bias_text(bias)}."]
         lines.append(report.table(["", "accuracy", "squared loss", "log loss", "calibration loss", "floor"], cells))
         for d in differences:
-            verdict = ("better" if d["log_loss"] < 0 else "worse") if d["clear"] else "too few rows to tell them apart"
+            verdict = "better" if d["log_loss"] < 0 else "worse"
+            if not d["clear"]:
+                alike = rows[0]["messages"] >= FEW and np.abs(d["log_loss_ci"]).max() < 0.005
+                verdict = "no real difference" if alike else "too few rows to tell them apart"
             change = report.estimate(d["log_loss"], d["log_loss_ci"], "+.3f")
             lines.append(f"log loss, {NAMES[d['arm']]} − {NAMES[d['minus']]}: {change}, {verdict}")
+    if not s.apply and (first := len(results["bias"]) + 1) <= results["rounds"]:
+        lines += ["", f"Round {first} has too few labelled rows to fit: it and any later ones are left out."]
     what = "the calibrated transcript" if s.apply else "each round's calibrator, fitted on all its rows,"
     return "\n".join([*lines, "", f"Wrote {what} to {results['written']}"])

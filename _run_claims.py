@@ -102,7 +102,7 @@ def bias_theorems() -> Iterator[Claim]:
             _error(rows, calibrate="conv"),
             _curve(rows, "excess_loss", calibrate="self")[1] - rows[1]["theory"],
         )
-        measured = f"off by {error:.0e}{' under tanh' * warp}, where self-calibration adds {left:.4f}"
+        measured = f"off by {error:.0e}{' under arcsinh' * warp}, where self-calibration adds {left:.4f}"
         yield Claim("§4", f"conversation calibration undoes {says}", measured, error < EXACT < left)
 
     def added(c: float, anchoring: float) -> np.ndarray:

@@ -6,6 +6,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,18 @@ from _settings import Settings
 from collabgap import Retelling, Speaker
 
 USAGE = ("calls", "sent", "tokens", "retries", "unreadable", "truncated", "rejected", "lost")
+_NUMBERS = [f"{kind}_{move}" for kind in ("p", "raw_p") for move in maze.MOVES]
+_HEADER = ["conversation", "round", "label", *_NUMBERS, "view", "text"]
+_ADVICE = "try --structured, or more --max-tokens"
+
+
+class Draw(NamedTuple):
+    """Which conversation a situation belongs to. It also keeps the rollouts' replies apart in the cache."""
+
+    seed: int
+    part: str  # test or calibrate
+    maze: int
+    rollout: int
 
 
 class Said(NamedTuple):
@@ -35,23 +48,39 @@ class Said(NamedTuple):
     message: Any
 
 
+@dataclass
+class Log:
+    """All that was said in one arm, and each round's repair."""
+
+    said: list[Said] = field(default_factory=list)
+    repairs: dict[int, Retelling] = field(default_factory=dict)
+
+    def recording(self, speaker: Speaker, k: int) -> Speaker:
+        def speak(situations: Sequence[llm.Situation], received: Any) -> tuple[np.ndarray, Any]:
+            forecast, message = speaker(situations, received)
+            self.said.append(Said(k, situations, received, forecast, message))
+            return forecast, message
+
+        return speak
+
+
 def run(s: Settings) -> dict[str, Any]:
     parts = {"test": Mazes.scored(s), "calibrate": Mazes.drawn(s, "calibrate", s.n_calibrate)}
     mazes, played, usage, biases = parts["test"], {}, [], list[Row]()
     with closing(_client(s)) as client:
         for arm in arms(s):
-            before, log = Counter(client.usage), list[Said]()
-            speakers, repairs = _speakers(arm, client, s, log)
-            played[arm] = _walk(speakers, arm, s, mazes)
+            before, log = Counter(client.usage), Log()
+            try:
+                played[arm] = _walk(_speakers(arm, client, s, log), arm, s, mazes)
+            finally:  # a run that stops keeps its conversations so far
+                if log.said:
+                    transcripts.write(Path(s.out, f"{arm.slug}.csv"), _HEADER, _transcript(log, parts))
             usage.append({"arm": str(arm)} | {name: client.usage[name] - before[name] for name in USAGE})
-            transcripts.write(Path(s.out, f"{arm.slug}.csv"), _HEADER, _transcript(log, repairs, parts))
             biases += _biases(arm, log, parts)
     # An arm without one readable reply has no success rate, rather than one of 0.
     played = {arm: forecasts for arm, forecasts in played.items() if not np.isnan(forecasts).all()}
     if not played:
-        raise ValueError(
-            f"none of {client.usage['calls']} replies was readable: try --structured, or more --max-tokens"
-        )
+        raise ValueError(f"none of {client.usage['calls']} replies was readable: {_ADVICE}")
     rows, differences = _arms.score(played, mazes), _arms.differences(played, mazes)
     results = {"mazes": len(mazes.walls), "rows": rows, "differences": differences, "usage": usage, "bias": biases}
     return results | {"dropped": sorted(client.dropped)}
@@ -59,7 +88,7 @@ def run(s: Settings) -> dict[str, Any]:
 
 def play(s: Settings, mazes: Mazes) -> Played:
     with closing(_client(s)) as client:
-        return {arm: _walk(_speakers(arm, client, s, [])[0], arm, s, mazes) for arm in arms(s)}
+        return {arm: _walk(_speakers(arm, client, s, Log()), arm, s, mazes) for arm in arms(s)}
 
 
 def arms(s: Settings) -> list[Arm]:
@@ -76,37 +105,28 @@ def _rounds(arm: Arm, s: Settings) -> int:
     return 1 if arm.protocol == "solo" else s.rounds
 
 
-def _speakers(arm: Arm, client: llm.Client, s: Settings, log: list[Said]) -> tuple[list[Speaker], list[Retelling]]:
-    """The arm's speakers, which write to the log, and the repair of each round if there is one."""
-
-    def logging(k: int) -> Speaker:
-        speaker = llm.speaker(client, arm.protocol, k, **s.pick("samples attempts digits structured"))
-
-        def speak(situations: Sequence[llm.Situation], received: Any) -> tuple[np.ndarray, Any]:
-            log.append(Said(k, situations, received, *speaker(situations, received)))
-            return log[-1].forecast, log[-1].message
-
-        return speak
-
-    speakers = [logging(k + 1) for k in range(_rounds(arm, s))]
-    if arm.calibrate == "none":
-        return speakers, []
+def _speakers(arm: Arm, client: llm.Client, s: Settings, log: Log) -> list[Speaker]:
+    rounds, options = range(1, _rounds(arm, s) + 1), s.pick("samples attempts digits structured")
+    speakers = [log.recording(llm.speaker(client, arm.protocol, k, **options), k) for k in rounds]
     if arm.calibrate == "rare":
-        rule = _where_readable(llm.rare_action_rule)
-        return [collabgap.reporting(one, rule) for one in speakers], [rule] * len(speakers)
+        log.repairs = dict.fromkeys(rounds, _where_readable(llm.rare_action_rule))
+        return [collabgap.reporting(one, log.repairs[k]) for k, one in enumerate(speakers, 1)]
+    return speakers if arm.calibrate == "none" else _calibrated(speakers, arm, s, log)
 
-    practice, repairs = Mazes.drawn(s, "calibrate", s.n_calibrate), list[Retelling]()
+
+def _calibrated(speakers: list[Speaker], arm: Arm, s: Settings, log: Log) -> list[Speaker]:
+    practice = Mazes.drawn(s, "calibrate", s.n_calibrate)
     every_step = [(0, step) for step in range(len(practice.steps.move))]  # these mazes are never cut short
+    progress = report.Progress(f"{arm}, calibrating round", len(speakers))
 
     def fit(p: np.ndarray, prev: np.ndarray | None) -> Retelling:
-        repairs.append(_where_readable(_arms.repair(arm, _calibrator(arm, s, p, practice.steps.move, prev))))
-        progress.update(len(repairs))
-        return repairs[-1]
+        k = len(log.repairs) + 1
+        log.repairs[k] = _where_readable(_arms.repair(arm, _calibrator(arm, s, p, practice.steps.move, prev)))
+        progress.update(k)
+        return log.repairs[k]
 
-    with report.Progress(f"{arm}, calibrating round", len(speakers)) as progress:
-        return collabgap.calibrate_rounds(
-            speakers, _situations(arm, s, practice, "calibrate", every_step), fit
-        ), repairs
+    with progress:
+        return collabgap.calibrate_rounds(speakers, _situations(arm, s, practice, "calibrate", every_step), fit)
 
 
 def _where_readable(repair: Retelling) -> Retelling:
@@ -123,7 +143,7 @@ def _calibrator(arm: Arm, s: Settings, p: np.ndarray, y: np.ndarray, prev: np.nd
     """Fitted once and kept. Its output goes into prompts, so a refit that moved one digit would miss the cache."""
     readable = ~np.isnan(p[:, 0])
     if not readable.any():
-        raise ValueError(f"{arm}: no readable reply to fit a calibrator on: try --structured, or more --max-tokens")
+        raise ValueError(f"{arm}: no readable reply to fit a calibrator on: {_ADVICE}")
     # Named by what was said, to the digits that a prompt shows: rounding noise must not change the name.
     said = [x.round(s.digits).tolist() for x in (p, y, *(() if prev is None else (prev,)))]
     name = hashlib.sha256(repr([arm.calibrate, s.calibrator, s.seed, said]).encode()).hexdigest()[:12]
@@ -158,52 +178,43 @@ def _situations(
 ) -> list[list[llm.Situation]]:
     """Each agent's situation at each wanted (rollout, step)."""
     steps = mazes.steps
-    views = maze.views(mazes.walls, 0 * mazes.owner, steps, 1) if arm.protocol == "solo" else mazes.views
+    views = [mazes.whole_view] if arm.protocol == "solo" else mazes.views
     first = np.searchsorted(steps.maze, steps.maze)
 
     def situation(view: np.ndarray, rollout: int, step: int) -> llm.Situation:
         moves = [maze.MOVES[move] for move in steps.move[first[step] : step]]
-        return llm.Situation(maze.draw(view[step]), moves, draw=[s.seed, part, int(steps.maze[step]), rollout])
+        return llm.Situation(maze.draw(view[step]), moves, Draw(s.seed, part, int(steps.maze[step]), rollout))
 
     return [[situation(view, *pair) for pair in wanted] for view in views]
 
 
 def _label(situation: llm.Situation, parts: dict[str, Mazes]) -> int:
-    _, part, number, _ = situation.draw
-    steps = parts[part].steps
-    return int(steps.move[np.searchsorted(steps.maze, number) + len(situation.moves)])
+    steps = parts[situation.draw.part].steps
+    return int(steps.move[np.searchsorted(steps.maze, situation.draw.maze) + len(situation.moves)])
 
 
-_HEADER = [
-    "conversation",
-    "round",
-    "label",
-    *(f"{kind}_{m}" for kind in ("p", "raw_p") for m in maze.MOVES),
-    "view",
-    "text",
-]
-
-
-def _transcript(log: list[Said], repairs: list[Retelling], parts: dict[str, Mazes]) -> Iterator[list[Any]]:
-    for said in log:
-        sent = repairs[said.round - 1](said.forecast, said.received) if repairs else said.forecast
+def _transcript(log: Log, parts: dict[str, Mazes]) -> Iterator[list[Any]]:
+    for said in log.said:
+        repair = log.repairs.get(said.round)
+        sent = repair(said.forecast, said.received) if repair else said.forecast
         for i in np.flatnonzero(~np.isnan(sent[:, 0])).tolist():
             situation, text = said.situations[i], said.message[i] if isinstance(said.message, list) else ""
-            _, part, number, rollout = situation.draw
-            name = f"{part} maze {number + 1} rollout {rollout + 1} move {len(situation.moves) + 1}"
+            draw: Draw = situation.draw
+            name = f"{draw.part} maze {draw.maze + 1} rollout {draw.rollout + 1} move {len(situation.moves) + 1}"
             numbers = [f"{p:.6g}" for p in (*sent[i], *said.forecast[i])]
             yield [name, said.round, maze.MOVES[_label(situation, parts)], *numbers, "/".join(situation.grid), text]
 
 
-def _biases(arm: Arm, log: list[Said], parts: dict[str, Mazes]) -> Iterator[Row]:
-    """c and λ of the model's own reports, in each round."""
-    for k in sorted({said.round for said in log if arm.protocol in ("prob", "sampled")}):
-        batches = [said for said in log if said.round == k]
-        p = np.concatenate([said.forecast for said in batches])
-        y = np.array([_label(situation, parts) for said in batches for situation in said.situations])
-        if (readable := ~np.isnan(p[:, 0])).any():
-            prev = np.concatenate([said.received for said in batches])[readable] if k > 1 else None
-            yield {"arm": str(arm), "round": k} | _arms.bias_row(p[readable], y[readable], prev)
+def _biases(arm: Arm, log: Log, parts: dict[str, Mazes]) -> Iterator[Row]:
+    """c and λ of the model's own reports in each round, from the first rollout: the others repeat its labels."""
+    for k in sorted({said.round for said in log.said if arm.protocol in ("prob", "sampled")}):
+        batches = [said for said in log.said if said.round == k]
+        situations = [situation for said in batches for situation in said.situations]
+        p, y = np.concatenate([said.forecast for said in batches]), np.array([_label(x, parts) for x in situations])
+        used = ~np.isnan(p[:, 0]) & np.array([situation.draw.rollout == 0 for situation in situations])
+        if used.any():
+            prev = np.concatenate([said.received for said in batches])[used] if k > 1 else None
+            yield {"arm": str(arm), "round": k} | _arms.bias_row(p[used], y[used], prev)
 
 
 def dry_run(s: Settings) -> str:
@@ -211,9 +222,9 @@ def dry_run(s: Settings) -> str:
     lines: list[list[object]] = []
     total = 0
     for arm in arms(s):
-        conversations = len(mazes.steps.move) * s.rollouts + len(practice.steps.move) * (
-            arm.calibrate in ("self", "conv")
-        )
+        conversations = len(mazes.steps.move) * s.rollouts
+        if arm.calibrate in ("self", "conv"):
+            conversations += len(practice.steps.move)
         calls = conversations * _rounds(arm, s) * (s.samples if arm.protocol == "sampled" else 1)
         lines.append([arm, f"{calls:,}"])
         total += calls
@@ -228,7 +239,8 @@ def dry_run(s: Settings) -> str:
 
 
 def describe(s: Settings, results: dict[str, Any]) -> str:
-    heading = f"{report.printable(s.model[0])}: {results['mazes']} mazes of {s.size} × {s.size}, rollouts of each: {s.rollouts}."
+    heading = f"{report.printable(s.model[0])}: {results['mazes']} mazes of {s.size} × {s.size}"
+    heading += f", rollouts of each: {s.rollouts}."
     shared = ", ".join(str(n) for n in {row["round"]: row["scored_steps"] for row in results["rows"]}.values())
     lines = [
         heading,

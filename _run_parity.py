@@ -72,21 +72,23 @@ def _check(s: Settings, alphas: np.ndarray) -> None:
 
 def _oracle_rows(s: Settings, alphas: np.ndarray) -> list[Row]:
     # Nobody can learn of S_j before round j, so the bits past the last round only add their Σα² to the excess.
-    bits = parity.worlds(s.bits if s.bits <= WHOLE_TABLE else min(s.bits, max(s.rounds, s.agents)))
+    bits = parity.worlds(s.bits if s.bits <= WHOLE_TABLE else min(s.bits, s.rounds))
     truth, views = parity.posterior(bits, alphas), parity.views(bits, s.agents)
     bayes, rows = collabgap.oracle(truth), []
     for arm in _arms.arms(s, "oracle"):
         speakers = [_with_protocol(bayes, arm.protocol)] * s.rounds
         if arm.biased and arm.calibrate == "none":  # the oracle would see through the bias
-            told = [_distorted(parity.trusting(alphas, k + 1, s.agents), arm, s) for k in range(s.rounds)]
-            speakers = [
-                collabgap.reporting(one, parity.snapping(alpha)) for one, alpha in zip(told, alphas, strict=False)
-            ]
+            speakers = [_snapping_speaker(arm, k, s, alphas) for k in range(1, s.rounds + 1)]
         elif arm != arm.honest:
             speakers = _calibrated([_distorted(one, arm, s) for one in speakers], arm, s, views, truth)
         for k, turn in enumerate(collabgap.converse(speakers, views), 1):
             rows.append(_row(arm, k, turn.forecast, bits, alphas) | {"theory": _theory(arm, k, s, alphas)})
     return rows
+
+
+def _snapping_speaker(arm: Arm, k: int, s: Settings, alphas: np.ndarray) -> Speaker:
+    """App. D: the speaker trusts what it heard, its report is biased, and the report is snapped."""
+    return collabgap.reporting(_distorted(parity.trusting(alphas, k, s.agents), arm, s), parity.snapping(alphas[k - 1]))
 
 
 def _with_protocol(speaker: Speaker, protocol: str) -> Speaker:
@@ -96,7 +98,7 @@ def _with_protocol(speaker: Speaker, protocol: str) -> Speaker:
 
 def _distorted(speaker: Speaker, arm: Arm, s: Settings) -> Speaker:
     biased = collabgap.reporting(speaker, collabgap.bias(arm.confidence, arm.anchoring, clip=arm.model == "gpt"))
-    return collabgap.reporting(biased, lambda p, prev: 0.5 + np.tanh(4 * (p - 0.5)) / 2) if s.warp else biased
+    return collabgap.reporting(biased, lambda p, prev: 0.5 + np.arcsinh(8 * (p - 0.5)) / 5) if s.warp else biased
 
 
 def _calibrated(
@@ -122,13 +124,16 @@ def _calibrated(
 
 def _theory(arm: Arm, k: int, s: Settings, alphas: np.ndarray) -> float | None:
     """The excess loss that the paper gives for this arm and round, if it gives one."""
-    closed_form = parity.excess_loss(alphas, k)
-    if arm.protocol == "action":  # Theorem 3.3: only b_1 is ever passed on
+    if arm.protocol == "action":  # Theorem 3.3: only b_1 is ever passed on, so p_1 and p_2 alternate
         return parity.excess_loss(alphas, 2 - k % 2) if alphas[0] > alphas[1] and s.agents == 2 else None
-    if arm.biased and arm.calibrate == "none":
-        penalty = 0 if k == 1 else parity.snapping_penalty(alphas, arm.confidence, arm.anchoring)
-        return None if penalty is None or k > 2 or s.warp or arm.model == "gpt" else closed_form + penalty
-    return None if arm.calibrate == "self" and arm.anchoring and k > 1 else closed_form
+    if arm == arm.honest or arm.calibrate == "conv":  # Theorem 3.2, and §4's full repair
+        return parity.excess_loss(alphas, k)
+    if arm.calibrate == "self":  # §4: a repair where there is no anchor
+        return parity.excess_loss(alphas, k) if k == 1 or not arm.anchoring else None
+    if k > 2 or s.warp or arm.model == "gpt":  # App. D covers two rounds of its own receiver
+        return None
+    penalty = 0 if k == 1 else parity.snapping_penalty(alphas, arm.confidence, arm.anchoring)
+    return None if penalty is None else parity.excess_loss(alphas, k) + penalty
 
 
 def _row(arm: Arm, k: int, forecast: np.ndarray, bits: np.ndarray, alphas: np.ndarray) -> Row:
@@ -236,7 +241,7 @@ def describe(s: Settings, results: dict[str, Any]) -> str:
         )
     notes += _dip_note(results["rows"])
     weights = " ".join(f"{alpha:.4g}" for alpha in alphas[:6]) + " ..." * (s.bits > 6)
-    heading = f"Chained parity: {s.bits} bits, {s.agents} agents, α = {weights}" + ", reports bent by tanh" * s.warp
+    heading = f"Chained parity: {s.bits} bits, {s.agents} agents, α = {weights}" + ", reports bent by arcsinh" * s.warp
     header = ["arm", "round", "excess_loss", "closed form", *["bayes_disagreement"] * disagreement]
     return "\n".join([heading, "", report.table(header, lines), *notes])
 

@@ -46,7 +46,7 @@ class Settings:
     alphas: Sequence[float] = _flag((), "the weights, one a bit (default: halving ones that sum to 0.49)", float)
     bits: int = _flag(30, "bits in a world, if --alphas is not given", int, 1, 64)
     epsilon: float = _flag(0.001, "parity: the excess loss to get below; warmup: App. B's margin", float, 1e-300, 1)
-    warp: bool = _flag(False, "also bend biased reports by tanh, which is invertible but not affine", bool)
+    warp: bool = _flag(False, "also bend biased reports by arcsinh, which is invertible but not affine", bool)
     n_train: int = _flag(0, "mazes or examples to train on (default: enough to see each once)", int, 1, 20_000_000)
     n_calibrate: int = _flag(4000, "mazes or examples to fit the calibrators on", int, 1, 1_000_000)
     n_test: int = _flag(5000, "mazes or examples to score", int, 1, 1_000_000)
@@ -235,7 +235,11 @@ def parse(argv: Sequence[str] | None, description: str, commands: dict[str, str]
     given = vars(parser.parse_args(argv))
     repeatable = [name for name, value in given.items() if isinstance(value, list) and name != "alphas"]
     given |= {name: tuple(dict.fromkeys(given[name])) for name in repeatable}
-    return settings(**given)
+    s = settings(**given)
+    bias_is_idle = "prob" not in s.protocol or (s.command == "maze" and "gpt" not in s.model)
+    if bias_is_idle and (set(given.get("confidence", ())) - {1} or set(given.get("anchoring", ())) - {0}):
+        raise ValueError("no arm here can be biased: that needs --protocol prob, and on mazes --model gpt")
+    return s
 
 
 def _add_flag(

@@ -125,11 +125,17 @@ class Calibrator:
         rows = rng.permutation(len(p))[:_MLP_ROWS]
         p, y, prev = p[rows], y[rows], None if prev is None else prev[rows]
         self.uses_prev = prev is not None
-        self._weights = {} if self.plain else _fit_small_map(p, y, prev)
-        x, skip = self._inputs(p, prev)
-        centre, scale = (0 * x[0], 0 * x[0] + 1) if self.plain else (x.mean(0), x.std(0) + 0.01)
-        penalty = 0 if self.plain else _PENALTY / len(p)
-        self._weights |= {"centre": centre, "scale": scale, **_fit_mlp((x - centre) / scale, skip, y, penalty, rng)}
+        if self.plain:  # with no penalty, only stopping early guards the fit
+            self._weights = {"centre": np.zeros(()), "scale": np.ones(())}
+            width, steps, penalty = 16 * p.shape[1], min(_STEPS, 20 + len(p) // 5), 0.0
+        else:
+            self._weights = _fit_small_map(p, y, prev)
+            features = self._inputs(p, prev)[0]
+            self._weights |= {"centre": features.mean(0), "scale": features.std(0) + 0.01}
+            width, steps, penalty = 64, _STEPS, _PENALTY / len(p)
+        features, skip = self._inputs(p, prev)
+        x = (features - self._weights["centre"]) / self._weights["scale"]
+        self._weights |= _fit_mlp(x, skip, y, width, steps, penalty, rng)
         return self
 
     def predict(self, p: Any, prev: Any = None) -> np.ndarray:
@@ -234,12 +240,10 @@ def _fit_knobs(free: list[int], p: np.ndarray, y: np.ndarray, prev: np.ndarray |
 
 
 def _fit_mlp(
-    x: np.ndarray, skip: np.ndarray, y: np.ndarray, penalty: float, rng: np.random.Generator
+    x: np.ndarray, skip: np.ndarray, y: np.ndarray, width: int, steps: int, penalty: float, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """Adam on the log loss of softmax(skip + MLP(x)), plus penalty / 2 times the squared weights."""
     (n, features), actions = x.shape, skip.shape[1]
-    width = 64 if penalty else 16 * actions
-    steps = _STEPS if penalty else min(_STEPS, 20 + n // 5)  # with no penalty, only stopping early guards the fit
     w = {
         "w1": rng.normal(0, features**-0.5, (features, width)),
         "b1": np.zeros(width),

@@ -164,7 +164,7 @@ def partition(*tables: np.ndarray) -> np.ndarray:
     """Number the worlds from 0, so that two share a number when their rows agree in every table."""
     cell, cells = np.zeros(len(tables[0]), np.int64), 1
     for table in tables:
-        for column in np.reshape(table, (len(cell), -1)).T:
+        for column in np.atleast_2d(np.transpose(table)):
             rank, value = _distinct(column)
             if cells * len(value) >= 2**63:
                 cell, cells = _distinct(cell)[0], len(cell)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import email.utils
 import hashlib
 import json
+import logging
 import os
 import random
 import re
@@ -21,7 +22,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -96,9 +97,17 @@ def _schema(protocol: str) -> dict[str, Any]:
 
 # Reading replies. None means unreadable: there is never a default move.
 
-_MOVE = rf"\b({'|'.join(MOVES)})\b"
-_JOINT = r"(?! \d+ [a-z]+\b(?! *\.?\d))[\s*\"'`:=|()≈~]*(?:- )?"  # but "down 1 cell" is no probability
-_NUMBER = r"(-?(?:\d+(?:\.\d+)?|\.\d+)(?:e-?\d+)?)\s*(%?)"
+_ANY = "|".join(MOVES)
+_MOVE = rf"\b({_ANY})\b"
+_NUMBER = r"(?>(-?(?:\d+(?:\.\d+)?|\.\d+)(?:e-?\d+)?) ?(%?))"
+_LABELLED = re.compile(
+    rf"""{_MOVE}
+    (?: [ ]* (?:[:=|(≈] | -[ ] | is[ ]) [\s≈~]*  # down: 1, down (70%), down is 0.7
+      | [ ] (?=\d*\.\d | \d+%) )                 # down 0.7, but not: down 1 cell
+    {_NUMBER.replace(" ", "[ ]")}
+    (?! [ ]* (?:{_ANY}) \b (?![ ]*[:=]) )  # nor the 90% of: 5% down 90% right""",
+    re.VERBOSE,
+)
 
 
 def answer(reply: str) -> str:
@@ -106,39 +115,32 @@ def answer(reply: str) -> str:
     return re.sub(r"(?is)<think>.*", "", re.sub(r"(?is)^.*</think>", "", reply)).strip()
 
 
+def _plain(reply: str) -> str:
+    return re.sub(r"[*_`\"]", "", answer(reply).lower())
+
+
 def read_move(reply: str) -> np.ndarray | None:
-    """One-hot: the last move that is given as the answer, or a last line that is one move and no more."""
-    text = answer(reply).lower().replace("_", " ")
-    given = re.findall(rf"\b(?:move|answer)(?: is\b\W*|[^\w\n]*[:=]\W*){_MOVE}(?!\W*(?:or |, *|/){_MOVE})", text)
-    alone = re.search(rf"(?:^|\n)\W*(?:(?:move|go) )?{_MOVE}\W*$", text)
-    return np.eye(4)[MOVES.index(alone[1] if alone else given[-1][0])] if alone or given else None
+    """One-hot: the last "Move: ..." that starts a sentence, or else a reply that plainly ends on its move."""
+    text, label = _plain(reply), r"(?:(?:my|final|next|best|correct) )*(?:move|answer)"
+    stated = re.findall(rf"(?:^|[\n.!{{,])\W*{label} *[:=]\W*{_MOVE}(?! *(?:or |, *|/)(?:{_ANY})\b)", text)
+    ending = re.findall(rf"(?:^|\n *|(?:best|next|correct) move is |answer is |(?<!'s )move: ){_MOVE}\W*$", text)
+    return np.eye(4)[MOVES.index((stated or ending)[-1])] if stated or ending else None
 
 
 def read_probabilities(reply: str) -> np.ndarray | None:
-    """The last four probabilities in the reply: by their labels, or else as a bracketed vector in MOVES' order."""
-    text = answer(reply).lower().replace("_", " ")
-    labelled: dict[str, tuple[str, ...]] = {}
-    matches = list(re.finditer(rf"{_MOVE}{_JOINT}{_NUMBER}", text))
-    end = start = matches[-1].end() if matches else -1
-    for match in reversed(matches):
-        between = text[match.end() : start]
-        # An earlier draft repeats a move. Words in between part it from an answer that is complete without it.
-        if match[1] in labelled or (
-            re.search("[a-z]{4}", between) and _normalised(list(labelled.values())) is not None
-        ):
+    """The last probabilities in the reply: by their labels, or else as a bracketed vector in MOVES' order."""
+    text, numbers, end = _plain(reply), dict[str, tuple[str, ...]](), -1
+    for match in reversed(list(_LABELLED.finditer(text))):
+        if match[1] in numbers:  # an earlier draft
             break
-        labelled[match[1]], start = match.groups()[1:], match.start()
-    numbers = [labelled.get(move, ("0", "")) for move in MOVES]
+        numbers[match[1]], end = match.groups()[1:], max(end, match.end())
     vectors = list(re.finditer(r"[\[(]\s*" + r"\s*,\s*".join([_NUMBER] * 4) + r"\s*[\])]", text))
     if vectors and vectors[-1].end() > end:
-        numbers = list(zip(vectors[-1].groups()[::2], vectors[-1].groups()[1::2], strict=True))
-    return _normalised(numbers)
-
-
-def _normalised(numbers: Sequence[tuple[str, ...]]) -> np.ndarray | None:
-    p = np.array([float(number) / (100 if percent else 1) for number, percent in numbers])
-    sums_to_one = 0.9 <= p.sum() <= 1.1 or 90 <= p.sum() <= 110
-    return p / p.sum() if sums_to_one and p.min() >= 0 else None
+        numbers = {move: vectors[-1].groups()[2 * i : 2 * i + 2] for i, move in enumerate(MOVES)}
+    p = np.array([float(number) / (100 if sign else 1) for number, sign in (numbers.get(m, ("0", "")) for m in MOVES)])
+    slack = 0.1 if len(numbers) == 4 else 0.011  # a move may be left out only if nothing is left for it
+    sums_to_one = min(abs(p.sum() - 1), abs(p.sum() / 100 - 1)) <= slack
+    return p / p.sum() if sums_to_one and len(numbers) > 1 and p.min() >= 0 else None
 
 
 def rare_action_rule(p: np.ndarray, previous: Any = None) -> np.ndarray:
@@ -171,7 +173,7 @@ def speaker(
 
     def speak(situations: Sequence[Situation], received: Any) -> tuple[np.ndarray, Any]:
         heard: Any = [None] * len(situations) if received is None else received
-        going = [i for i, m in enumerate(heard) if received is None or (m if protocol == "full" else m[0] >= 0)]
+        going = [i for i, message in enumerate(heard) if received is None or not _is_lost(message)]
         texts = {i: prompt(situations[i], protocol, heard[i], digits) for i in going}
         replies = client.map(ask, [(texts[i], [situations[i].draw, round, m]) for i in going for m in range(draws)])
         forecast = np.full((len(situations), 4), np.nan)
@@ -183,6 +185,10 @@ def speaker(
         return forecast, [written[i][1] if i in written else None for i in range(len(situations))]
 
     return speak
+
+
+def _is_lost(message: Any) -> bool:
+    return message is None or not isinstance(message, str) and bool(np.isnan(message[0]))
 
 
 # The client
@@ -232,7 +238,6 @@ class Client:
     ) -> None:
         self.base_url = resolve_url(base_url)
         self.usage: Counter[str] = Counter()
-        self.dropped: set[str] = set()
         self._key = (os.environ.get("OPENAI_API_KEY", "") if api_key is None else api_key).strip()
         if not re.fullmatch(r"[!-~]*", self._key):
             raise ChatError("the API key holds a space or an unusual character: copy it into OPENAI_API_KEY again")
@@ -240,8 +245,9 @@ class Client:
         self._settings |= {"reasoning_effort": reasoning_effort} if reasoning_effort else {}
         self._workers, self._timeout, self._retries, self._max_calls = workers, timeout, retries, max_calls
         self._lock, self._stop = threading.RLock(), threading.Event()
-        self._answered, self._unsaved = False, dict[str, Reply]()
-        self._cache = _open_cache(cache)
+        self._answered, self._rejections = False, list[str]()  # the reasons since the last answer
+        self._cache, self._endpoint = _open_cache(cache), f"{self.base_url} {model}"
+        self.dropped = {name for (name,) in self._sql("SELECT name FROM dropped WHERE endpoint = ?", self._endpoint)}
         self._session = requests.Session()
         self._session.mount(self.base_url, requests.adapters.HTTPAdapter(pool_maxsize=workers))
         self._session.auth = self._authorise
@@ -280,11 +286,14 @@ class Client:
             results = list(pool.map(guarded, jobs))
         except ChatError:
             raise errors[0] from None
+        except KeyboardInterrupt:
+            logging.getLogger(__name__).warning("Waiting for the replies in flight, to keep them.")
+            raise
         finally:
             self._stop.set()
             pool.shutdown(cancel_futures=True)
             self._stop.clear()
-        self._check_rejections(1)
+        self._check_rejections(20 if self._answered else 1)
         return results
 
     def ask(self, prompt: str, draw: Any = 0, schema: dict[str, Any] | None = None) -> Reply:
@@ -295,27 +304,36 @@ class Client:
                 "json_schema": {"name": "reply", "strict": True, "schema": schema},
             }
         key = hashlib.sha256(json.dumps([self.base_url, body, draw], sort_keys=True).encode()).hexdigest()
+        rows = self._sql("SELECT reply FROM replies WHERE key = ?", key)
+        reply = Reply(**json.loads(rows[0][0])) if rows else None
+        if reply is None or reply.rejected:  # a rejection cost nothing, and its cause may have been mended
+            try:
+                reply = self._call(body | {"seed": int(key[:7], 16)}, self._retries if reply is None else 0)
+            except ChatError:
+                if reply is None:
+                    raise
+            self._sql("REPLACE INTO replies VALUES (?, ?)", key, json.dumps(asdict(reply)))
         with self._lock:
-            cached = self._cache.execute("SELECT reply FROM replies WHERE key = ?", [key]).fetchone()
-        reply = Reply(**json.loads(cached[0])) if cached else self._call(body | {"seed": int(key[:7], 16)})
-        with self._lock:
-            # A rejection is kept only once some prompt has been answered. Until then it may be the set-up's fault.
-            self._answered |= bool(cached) or not reply.rejected
-            self._unsaved |= {} if cached else {key: reply}
-            while self._answered and self._unsaved:
-                key, fresh = self._unsaved.popitem()
-                self._cache.execute("REPLACE INTO replies VALUES (?, ?)", [key, json.dumps(asdict(fresh))])
+            self._answered |= not reply.rejected
+            self._rejections = [*self._rejections, reply.rejected] if reply.rejected else []
             self.usage.update(calls=1, tokens=reply.tokens, retries=reply.retries)
             self.usage.update(truncated=int(reply.truncated), rejected=int(bool(reply.rejected)))
             self._check_rejections(20)
-        return Reply("", reply.tokens, reply.retries, truncated=True) if reply.truncated else reply
+        return replace(reply, text="") if reply.truncated else reply
 
     def _check_rejections(self, limit: int) -> None:
-        if len(self._unsaved) >= limit:
-            reason = self._unsaved.popitem()[1].rejected
-            raise ChatError(f"the server rejected every prompt ({reason}): check the model's name and its settings")
+        if len(self._rejections) >= limit:
+            reason = self._rejections[-1]
+            raise ChatError(f"the server rejects every prompt ({reason}): check the model's name and its settings")
 
-    def _call(self, body: dict[str, Any]) -> Reply:
+    def _sql(self, statement: str, *values: str) -> list[Any]:
+        try:
+            with self._lock:
+                return self._cache.execute(statement, values).fetchall()
+        except sqlite3.Error as error:
+            raise ChatError(f"the reply cache fails ({error}): check its disk, and run again") from None
+
+    def _call(self, body: dict[str, Any], patience: int) -> Reply:
         retries = 0
         while True:
             sent = {name: value for name, value in body.items() if name not in self.dropped}
@@ -333,7 +351,8 @@ class Client:
             reason = f"HTTP {status}: " * bool(status) + " ".join(re.findall(r"[!-~]+", message))[:200]
             self._check_fatal(status, error, reason)
             if status in (400, 422) and (setting := _unsupported(error, sent)):
-                self.dropped.add(setting)
+                self.dropped |= {setting}
+                self._sql("REPLACE INTO dropped VALUES (?, ?)", self._endpoint, setting)
                 continue
             transient = status in (0, 200, 408, 409, 429) or status >= 500
             again = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), transient)
@@ -341,11 +360,7 @@ class Client:
                 return Reply("", retries=retries, rejected=reason)
             wait = _wait(headers, retries)
             # A server that has never answered is probably not there: say so in seconds.
-            if (
-                not again
-                or wait > 120
-                or retries >= (self._retries if status or self._answered else min(self._retries, 2))
-            ):
+            if not again or wait > 120 or retries >= (patience if status or self._answered else min(patience, 2)):
                 advice = f"wait {wait:.0f} s" if wait > 120 else "check that it is running"
                 raise ChatError(f"{self.base_url} fails ({reason}): {advice}, and run again to go on from here")
             self._stop.wait(wait)
@@ -378,7 +393,8 @@ class Client:
     def _read(self, data: dict[str, Any], retries: int) -> Reply | None:
         try:
             choice, tokens = data["choices"][0], (data.get("usage") or {}).get("total_tokens") or 0
-            text = (choice["message"].get("content") or "").strip()
+            content = choice["message"].get("content") or ""
+            text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
         except (KeyError, IndexError, TypeError, AttributeError):
             return None
         # A short key is a local server's placeholder, such as "1", and replacing it would garble the reply.
@@ -390,7 +406,7 @@ class Client:
 
     def _check_fatal(self, status: int, error: dict[str, Any], reason: str) -> None:
         """Raise for the failures that no retry and no other prompt would get past."""
-        if status == 402 or "insufficient_quota" in (error.get("type"), error.get("code")):
+        if status == 402 or re.search("insufficient_quota|billing", f"{error.get('type')} {error.get('code')}"):
             raise ChatError("the account's quota is used up: add credit, and run again to go on from here")
         if status == 401:  # its message may quote a part of the key
             raise ChatError(f"{self.base_url} {'refused the' if self._key else 'needs an'} API key: set OPENAI_API_KEY")
@@ -414,7 +430,9 @@ def resolve_url(base_url: str | None = None) -> str:
 def _unsupported(error: dict[str, Any], sent: dict[str, Any]) -> str | None:
     """The optional setting that a 400 complains of, if any."""
     message = str(error.get("message")).lower().replace("thinking", "reasoning_effort")  # Ollama's word for it
-    if not re.search("support|unknown|unrecogni[sz]ed|not (allowed|permitted)", message + str(error.get("code"))):
+    if not re.search(
+        "unsupported|unknown|unrecogni[sz]ed|not (support|allowed|permitted)", message + str(error.get("code"))
+    ):
         return None  # a value that is too large, say, is no reason to drop the limit
     optional = [
         name
@@ -444,7 +462,8 @@ def _open_cache(path: str | Path) -> sqlite3.Connection:
             raise sqlite3.DatabaseError(verdict.splitlines()[-1])
         cache.executescript(
             f"PRAGMA user_version = {_FORMAT}; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
-            "CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, reply TEXT NOT NULL)"
+            "CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, reply TEXT NOT NULL);"
+            "CREATE TABLE IF NOT EXISTS dropped (endpoint TEXT, name TEXT, PRIMARY KEY (endpoint, name))"
         )
     except sqlite3.Error as error:
         raise ChatError(f"the reply cache {path} is unreadable ({error}): restore it, or move it away") from None

@@ -216,8 +216,9 @@ def loads(text: str, size: int = 6) -> np.ndarray:
 
     Spaces, letter case and a title above the first maze make no difference.
     """
+    text = re.sub(r"\*(\s+)(=[^\r\n]*)", r"*\2\1", text)  # a solution may stand below its grid
     lines = [(number, "".join(line.lower().split())) for number, line in enumerate(text.splitlines(), 1)]
-    while lines and _is_title(lines[0][1]):
+    while lines and _is_title(lines[0][1], size):
         del lines[0]
     mazes, rows = [], []
     for number, line in [*lines, (0, "")]:
@@ -231,9 +232,11 @@ def loads(text: str, size: int = 6) -> np.ndarray:
     return np.array(mazes)
 
 
-def _is_title(line: str) -> bool:
+def _is_title(line: str, size: int) -> bool:
+    """Words, and not a maze in other symbols, which is refused like any bad maze."""
     cells = line.partition("=")[0]
-    return not cells.startswith("@") and 2 * sum(map(cells.count, SYMBOLS)) <= len(cells)
+    shaped = len(cells) in (size, size * size) and len(set(cells)) <= 4
+    return not (cells.startswith("@") or shaped or 2 * sum(map(cells.count, SYMBOLS)) > len(cells))
 
 
 def _read_maze(rows: list[tuple[int, str]], size: int) -> np.ndarray:

@@ -197,7 +197,7 @@ def test_theorem_3_3_actions_repeat_the_first_bit(alphas):
 @given(weights, confidences, anchorings, st.booleans())
 def test_conversation_calibration_undoes_any_invertible_bias(alphas, c, anchoring, warp):
     assume(parity.distinct_sums(alphas))
-    bias = dict(confidence=(c,), anchoring=(anchoring,), warp=warp and c + abs(anchoring) < 2)
+    bias = dict(confidence=(c,), anchoring=(anchoring,), warp=warp and (c, anchoring) != (1, 0))
     assert oracle_curve(alphas, where={"calibrate": "conv"}, calibrate=("conv",), **bias) == tail_sums(alphas)
 
 
@@ -313,7 +313,7 @@ def test_encodings():
     [
         "@..##.##*=rrdd\n@##.##..*=ddrr",
         "@..##.##*\r\n\r\n@##.##..* = DDRR\r\n",
-        "Mazes...\n\n@ . .\n# # .\n# # *\n\n\n@##\n.##\n..*",
+        "Mazes...\n\n@ . .\n# # .\n# # *\n\n\n@##\n.##\n..*\n=ddrr",
     ],
 )
 def test_maze_files(text):
@@ -338,9 +338,10 @@ def test_bad_mazes_are_refused_before_training(cli, text, message):
     assert not Path("runs/maze/models").exists()
 
 
-def test_a_bad_first_maze_is_not_taken_for_a_title():
+@pytest.mark.parametrize("first", ["S..##.##G", "S0011011E=rrdd", "S00\n110\n11E\n"])
+def test_a_bad_first_maze_is_not_taken_for_a_title(first):
     with pytest.raises(ValueError, match="line 1: unknown character 's'"):
-        maze.loads("S..##.##G\n@..##.##*", 3)
+        maze.loads(f"{first}\n@..##.##*", 3)
 
 
 # calibrate.py
@@ -688,7 +689,13 @@ def test_claims_are_computed_and_can_fail():
         ("<think>maybe up … [0, 0, 1, 0]</think>[0.5, 0.5, 0, 0]", [0.5, 0.5, 0, 0]),
         ("First [1, 0, 0, 0]. On reflection [0, 1, 0, 0]", [0, 1, 0, 0]),
         ("down: 1, right: 0, up: 0, left: 0. No: (0.2, 0.8, 0, 0)", [0.2, 0.8, 0, 0]),
-        ("down: 0.5, right: 0.3, up: 0.1, left: 0.1. Final: right: 0.9, down: 0.1", [0.1, 0.9, 0, 0]),
+        ("down: 0.5, right: 0.3, up: 0.1, left: 0.1. Final: right: 0.9, down: 0.1", None),
+        ("down: 0.08 (a wall?)\nright: 0.9 (open)\nup: 0.01 (wall)\nleft: 0.01", [0.08, 0.9, 0.01, 0.01]),
+        ("down: 0.92, right: 0.06, up: 0.01, left: 0.01\nI favour down (0.92).", [0.92, 0.06, 0.01, 0.01]),
+        ("Not down: 1, right: 0, up: 0, left: 0. So down is 0, right is 1, up is 0, left is 0", [0, 1, 0, 0]),
+        ("down 0.7, right 0.3", [0.7, 0.3, 0, 0]),
+        ("5% down\n90% right\n5% up\n0% left", None),
+        ("0% down 90% right 10% up 0% left", None),
         ("Go up 2 rows.\ndown: 0.9, right: 0.1", [0.9, 0.1, 0, 0]),
         ("(0.33, 0.33, 0.33, 0)", [1 / 3, 1 / 3, 1 / 3, 0]),
         ('{"down": 60, "right": 40, "up": 0, "left": 0}', [0.6, 0.4, 0, 0]),
@@ -716,6 +723,10 @@ def test_reading_probabilities(reply, p):
         ("<think>Move: up</think>\nDOWN", "down"),
         ("The best move is down.", "down"),
         ("Move: down, right, up or left", None),
+        ("Move: down\n\nNote: the worst move is up.", "down"),
+        ("Move: right\nBlocked:\n- down", "right"),
+        ("It is open, so Move: left", "left"),
+        ("Partner's move: down is blocked. I am unsure.", None),
         ("Move: down or right", None),
         ("All right, I give up.", None),
         ("", None),
@@ -919,6 +930,24 @@ def test_a_run_in_which_every_call_fails_prints_no_success_rate(cli, server, fau
         assert "success" in cli(server.command)
 
 
+def test_a_server_that_starts_rejecting_everything_stops_the_run_and_poisons_nothing(cli, server):
+    command = f"{server.command} --protocol solo --n-test 30 --workers 1"
+    server.fault = lambda body: failure(400) if len(server.seen) > 2 else None
+    assert "rejects every prompt" in cli(command, 2)
+    server.first()
+    cli(command)
+    assert curve("runs/llm", "success") == [1]
+
+
+def test_a_run_with_a_rejected_prompt_and_a_dropped_setting_replays(cli, server):
+    server.first(failure(400, param="temperature", code="unsupported_value"), failure(400, message="max_tokens is big"))
+    command = f"{server.command} --protocol solo --workers 1"
+    cli(command)
+    assert "max_tokens" in server.seen[-1]
+    server.stop()
+    assert "not sent: temperature" in cli(command) and curve("runs/llm", "success") == [0.5]
+
+
 def test_the_pipeline_recovers_success_and_replays_without_the_server(cli, server, monkeypatch):
     command = (
         f"{server.command} --protocol action prob sampled full solo --calibrate conv rare --n-test 20 --n-calibrate 30"
@@ -1012,7 +1041,7 @@ def read(text):
         CLEAN.upper().replace(",", " , "),
         "My runs, March\n\n" + CLEAN.replace("\nb", "\n\n,,,,\nb"),
         "conversation,round,label,p_yes,p_no\nb,1,no,50,50\na,2,yes,93%,7 %\na,1.0,yes,0.693,0.297\n",
-        "\n".join(json.dumps(row) for row in csv.DictReader(CLEAN.splitlines())),
+        "\n".join(json.dumps(row | {"view": [1, 0, 0, 1]}) for row in csv.DictReader(CLEAN.splitlines())),
     ],
 )
 def test_files_as_people_save_them(text):
@@ -1033,6 +1062,7 @@ def test_files_as_people_save_them(text):
         ("a,2", "a,3", "line 3, column round: conversation 'a' has no round 2"),
         ("a,1", "a,0", "line 2, column round: '0'"),
         ("0.93,0.07", "0,93,0,07", "line 3: 7 cells under 5 columns"),
+        ("0.07", '"0.07', "line 3: a quote is never closed"),
         ("p_no", "P_yes", "column p_yes appears twice"),
         ("round", "turn", "column round is missing"),
         ("p_no", "no", "two or more p_<action> columns"),
@@ -1066,6 +1096,8 @@ def test_calibrating_a_file_and_applying_the_result(cli):
 def test_few_rows_are_called_few(cli):
     read("label,p_yes,p_no\nyes,0.9,0.1\nno,0.8,0.2\nyes,0.6,0.4\n")
     assert "too few rows to tell them apart" in cli("calibrate t.csv")
+    read(CLEAN)
+    assert "Round 2 has too few labelled rows" in cli("calibrate t.csv")
 
 
 # The docs, and the modules on their own

@@ -23,7 +23,7 @@ import numpy as np
 
 _MAX_ROUNDS = 1000
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?%?", re.IGNORECASE)
-_NOT_NUMBER = float("nan")
+_END = "\x03"
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,10 @@ def _read(rows: Iterator[tuple[int, dict[str, Any]]]) -> Transcript:
             raise ValueError(f"line {line}, column conversation: it is empty: name the conversation in every row")
         if not (1 <= number <= _MAX_ROUNDS and number.is_integer()):
             raise ValueError(f"line {line}, column round: {row.get('round')!r} is not a round: use 1 to {_MAX_ROUNDS}")
-        names.append(name), label.append(known), rounds.append(int(number)), lines.append(line)  # type: ignore[func-returns-value]
+        names.append(name)
+        label.append(known)
+        rounds.append(int(number))
+        lines.append(line)
     if not actions:
         raise ValueError("no messages found: it needs a header with two or more p_<action> columns, and rows below")
 
@@ -112,7 +115,7 @@ def _number(cell: Any) -> float:
     try:
         return float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
-        return _NOT_NUMBER
+        return np.nan
 
 
 def _text(cell: Any) -> str:
@@ -130,7 +133,8 @@ def _rows(path: str | Path) -> Iterator[tuple[int, dict[str, Any]]]:
         for start, first in enumerate(file, 1):
             if first.lstrip().startswith("{"):
                 yield from _json_rows(chain([first], file), start)
-            elif first.lstrip().startswith("[") and '"p_' in first.lower() or first.strip() == "[":
+                return
+            if first.lstrip().startswith("[") and '"p_' in first.lower() or first.strip() == "[":
                 raise ValueError(f"line {start} starts a JSON array: write JSON Lines, one object a line")
             for delimiter in ",;\t|":
                 header = next(csv.reader([first], delimiter=delimiter, skipinitialspace=True))
@@ -143,6 +147,7 @@ def _columns(header: Iterable[str], line: int) -> list[str]:
     """The columns that we read are found in any letter case. The others keep their names."""
     ours = ("conversation", "round", "label")
     names = [_key(name) if _key(name) in ours or _key(name).startswith("p_") else name.strip() for name in header]
+    names = [re.sub(r"^p_\s+", "p_", name) for name in names]
     if len(set(names)) < len(names) and (twice := [name for name in names if name and names.count(name) > 1]):
         raise ValueError(f"line {line}: column {twice[0]} appears twice: rename or remove one")
     return [name or f"column {i}" for i, name in enumerate(names, 1)]
@@ -151,8 +156,13 @@ def _columns(header: Iterable[str], line: int) -> list[str]:
 def _csv_rows(
     file: Iterable[str], delimiter: str, names: list[str], start: int
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    reader, line = csv.reader(file, delimiter=delimiter, skipinitialspace=True), start + 1
+    # A last line of our own shows whether a quote was left open. strict=True would also refuse `"a" ,`.
+    reader, line = csv.reader(chain(file, [_END]), delimiter=delimiter, skipinitialspace=True), start + 1
     for cells in reader:
+        if cells == [_END]:
+            return
+        if cells and cells[-1].endswith(_END):
+            raise ValueError(f"line {line}: a quote is never closed: close it, or remove it")
         if any(map(str.strip, cells[len(names) :])):
             raise ValueError(
                 f"line {line}: {len(cells)} cells under {len(names)} columns: quote cells with {delimiter!r}"
