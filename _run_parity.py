@@ -82,7 +82,9 @@ def _oracle_rows(s: Settings, alphas: np.ndarray) -> list[Row]:
         elif arm != arm.honest:
             speakers = _calibrated([_distorted(one, arm, s) for one in speakers], arm, s, views, truth)
         for k, turn in enumerate(collabgap.converse(speakers, views), 1):
-            rows.append(_row(arm, k, turn.forecast, bits, alphas) | {"theory": _theory(arm, k, s, alphas)})
+            rows.append(
+                _row(arm, k, turn.forecast, truth, alphas, bits.shape[1]) | {"theory": _theory(arm, k, s, alphas)}
+            )
     return rows
 
 
@@ -136,10 +138,10 @@ def _theory(arm: Arm, k: int, s: Settings, alphas: np.ndarray) -> float | None:
     return None if penalty is None else parity.excess_loss(alphas, k) + penalty
 
 
-def _row(arm: Arm, k: int, forecast: np.ndarray, bits: np.ndarray, alphas: np.ndarray) -> Row:
-    """Scores in expectation over the label, so that they have no label noise."""
-    truth, forecast = parity.posterior(bits, alphas), forecast.astype(float)
-    excess = np.mean((forecast[:, 1] - truth[:, 1]) ** 2) + parity.excess_loss(alphas, bits.shape[1])
+def _row(arm: Arm, k: int, forecast: np.ndarray, truth: np.ndarray, alphas: np.ndarray, tabled: int) -> Row:
+    """Scores in expectation over the label, free of its noise. `truth` rests on the first `tabled` bits."""
+    forecast = np.asarray(forecast, float)
+    excess = np.mean((forecast[:, 1] - truth[:, 1]) ** 2) + parity.excess_loss(alphas, tabled)
     row = asdict(arm) | {
         "round": k,
         "excess_loss": excess,
@@ -147,7 +149,7 @@ def _row(arm: Arm, k: int, forecast: np.ndarray, bits: np.ndarray, alphas: np.nd
     }
     row["accuracy"] = np.take_along_axis(truth, forecast.argmax(1)[:, None], 1).mean()
     row["log_loss"] = -(truth * np.log(forecast.clip(1e-12))).sum(1).mean()
-    if bits.shape[1] == len(alphas):
+    if tabled == len(alphas):
         second, bayes_second = (p[:, 1] - p[:, 0] > collabgap.RESOLUTION for p in (forecast, truth))
         row["bayes_disagreement"] = np.mean(second != bayes_second)
     return row
@@ -160,7 +162,7 @@ def _gpt_rows(s: Settings, alphas: np.ndarray) -> list[Row]:
         parity.sample(n, s.bits, s.rng(part)) for part, n in (("test", s.n_test), ("calibrate", s.n_calibrate))
     )
     bits = _with_every_start(bits, s.rounds)
-    views, truth = parity.views(bits, s.agents), parity.posterior(bits, alphas)[:, 1]
+    views, truth = parity.views(bits, s.agents), parity.posterior(bits, alphas)
     trained, rows = {protocol: _agents.train(task(s, alphas), protocol, s) for protocol in s.protocol}, []
     for arm in _arms.arms(s, "gpt"):
         speakers = [_distorted(one, arm, s) if arm != arm.honest else one for one in trained[arm.protocol]]
@@ -170,12 +172,12 @@ def _gpt_rows(s: Settings, alphas: np.ndarray) -> list[Row]:
             )
         turns = collabgap.converse(speakers, views)
         for k, turn in enumerate(turns, 1):
-            row = _row(arm, k, turn.forecast, bits, alphas) | {"theory": _theory(arm, k, s, alphas)}
-            row["excess_loss_ci"] = collabgap.interval((turn.forecast[:, 1] - truth) ** 2)
+            row = _row(arm, k, turn.forecast, truth, alphas, bits.shape[1]) | {"theory": _theory(arm, k, s, alphas)}
+            row["excess_loss_ci"] = collabgap.interval((turn.forecast[:, 1] - truth[:, 1]) ** 2)
             if k > 1 and arm == Arm("gpt", "prob"):
                 message = _without_leak(turns[k - 2].message, bits[:, : k - 1], s.rng("leak"))
                 forecast, _ = speakers[k - 1](views[(k - 1) % s.agents], message)
-                row["excess_without_leak"] = np.mean((forecast[:, 1] - truth) ** 2)
+                row["excess_without_leak"] = np.mean((forecast[:, 1] - truth[:, 1]) ** 2)
             rows.append(row)
     return rows
 

@@ -6,6 +6,7 @@ Only the standard library is imported at the top, so that --help and usage error
 from __future__ import annotations
 
 import argparse
+import inspect
 import math
 import zlib
 from collections.abc import Sequence
@@ -34,7 +35,9 @@ class Settings:
     confidence: Sequence[float] = _flag((0.3,), "the bias's c: 1 is honest, less is timid", float, 1e-6, 100)
     anchoring: Sequence[float] = _flag((0.5,), "the bias's lambda: the pull of the last message", float, -100, 100)
     round_to: Sequence[int] = _flag((), "also send honest reports rounded to this many decimals", int, 1, 8)
-    calibrator: str = _flag("mlp", "mlp is ours; plain is the paper's; exact is a conditional mean")
+    calibrator: str = _flag(
+        "mlp", "mlp is ours; plain is the paper's; exact, for the parity oracle, is a conditional mean"
+    )
 
     # The game
     rounds: int = _flag(4, "messages in a conversation", int, 1, 64)
@@ -213,6 +216,9 @@ def _check(s: Settings) -> None:
         raise ValueError("give one --model: the name by which the server knows it")
 
 
+_METAVARS = dict(test_mazes="FILE", apply="FILE", out="DIR", models="DIR", base_url="URL", model="NAME")
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message} (see {self.prog} --help)")
@@ -223,7 +229,9 @@ def parse(argv: Sequence[str] | None, description: str, commands: dict[str, str]
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     about = {f.name: f.metadata for f in fields(Settings)}
     for command, text in commands.items():
-        sub = subparsers.add_parser(command, help=text.splitlines()[0], description=text, allow_abbrev=False)
+        sub = subparsers.add_parser(
+            command, help=text.splitlines()[0], description=inspect.cleandoc(text), allow_abbrev=False
+        )
         sub.formatter_class = argparse.RawDescriptionHelpFormatter
         defaults = replace(Settings(out=f"runs/{command}"), **_DEFAULTS.get(command, {}))
         for name in FLAGS[command].split():
@@ -257,6 +265,6 @@ def _add_flag(
     shown = " ".join(map(str, default)) if several else default
     text = f"{about['help']} (default: {shown})" if shown else about["help"]
     how: dict[str, Any] = {"type": convert, "choices": choices or None, "nargs": "+" if several else None}
-    how["metavar"] = None if choices else {int: "N", float: "X"}.get(about["kind"], name.split("_")[-1].upper())
+    how["metavar"] = None if choices else {int: "N", float: "X"}.get(about["kind"], _METAVARS.get(name, "TEXT"))
     how = {"action": "store_true"} if about["kind"] is bool else how
     parser.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=text, **how)

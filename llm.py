@@ -14,6 +14,7 @@ import hashlib
 import json
 import logging
 import os
+import queue
 import random
 import re
 import sqlite3
@@ -374,21 +375,27 @@ class Client:
             if self._stop.is_set():
                 raise ChatError("stopped")
             self.usage["sent"] += 1
-        url, deadline, content = f"{self.base_url}/chat/completions", time.monotonic() + self._timeout, bytearray()
-        timeout = (min(5, self._timeout), self._timeout)
+        outcome: queue.SimpleQueue[requests.Response | Exception] = queue.SimpleQueue()
+
+        def post() -> None:
+            url, timeout = f"{self.base_url}/chat/completions", (5, 2 * self._timeout)
+            try:
+                outcome.put(self._session.post(url, json=body, timeout=timeout, allow_redirects=False))
+            except Exception as error:
+                outcome.put(error)
+
+        # requests times each read, so a server that trickles bytes never trips it. Waiting from outside does.
+        threading.Thread(target=post, daemon=True).start()
         try:
-            with self._session.post(url, json=body, stream=True, timeout=timeout, allow_redirects=False) as response:
-                for byte in response.iter_content(1):  # the timeout is per read, so a trickle would never trip it
-                    content += byte
-                    if time.monotonic() > deadline:
-                        raise requests.ReadTimeout
-        except requests.RequestException as error:
-            late = isinstance(error, requests.ReadTimeout) or time.monotonic() > deadline
-            return 0, {}, {"error": f"no reply within {self._timeout:g} s" if late else type(error).__name__}
+            response = outcome.get(timeout=self._timeout)
+        except queue.Empty:
+            return 0, {}, {"error": f"no reply within {self._timeout:g} s"}
+        if isinstance(response, Exception):
+            return 0, {}, {"error": type(response).__name__}  # its text could quote a header
         try:
-            return response.status_code, response.headers, {**json.loads(content)}
+            return response.status_code, response.headers, {**response.json()}
         except (ValueError, TypeError):
-            return response.status_code, response.headers, {"error": content.decode(errors="replace").strip()}
+            return response.status_code, response.headers, {"error": response.text.strip()}
 
     def _read(self, data: dict[str, Any], retries: int) -> Reply | None:
         try:
