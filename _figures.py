@@ -10,7 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from _arms import Arm, Row, by_arm
+from _arms import Arm, Row
+from _scores import by_arm
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers
 COLOURS = {
@@ -45,7 +46,8 @@ def _style(arm: Arm) -> dict[str, Any]:
 def _curves(axes: Any, arms: dict[Arm, list[Row]], key: str) -> None:
     for arm, rows in arms.items():
         rounds, style = [row["round"] for row in rows], _style(arm)
-        axes.plot(rounds, [row[key] for row in rows], markersize=5, **style)
+        wide = key == "success" and arm == Arm("gpt", "prob")  # or a perfect repair would hide it
+        axes.plot(rounds, [row[key] for row in rows], markersize=10 if wide else 5, lw=4.5 if wide else 1.5, **style)
         if f"{key}_ci" in rows[0]:
             axes.fill_between(
                 rounds, *np.transpose([row[f"{key}_ci"] for row in rows]), color=style["color"], alpha=0.2, lw=0
@@ -131,9 +133,8 @@ def _reliability(figure: Figure, rows: list[Row]) -> None:
     """The last round, before and after each repair, split by what the previous message favoured."""
     scored = [row for row in rows if row.get("reliability")]
     last = [row for row in scored if row["round"] == max(row["round"] for row in scored)]
-    if "model" in last[0]:  # of several distortions, the last one that was repaired
-        base = next((Arm.of(row) for row in reversed(last) if row["calibrate"] != "none"), Arm.of(last[0])).uncalibrated
-        base = next((Arm.of(r).uncalibrated for r in last if r["anchoring"] and r["calibrate"] != "none"), base)
+    if "model" in last[0]:  # of several distortions, the most anchored one that was repaired
+        base = Arm.of(max(last, key=lambda row: (row["calibrate"] != "none", row["anchoring"]))).uncalibrated
         last = [row for row in last if Arm.of(row).uncalibrated == base]
     figure.set_size_inches(3.5 * len(last), 4.1)
     for axes, row in zip(figure.subplots(1, len(last), squeeze=False)[0], last, strict=True):
@@ -148,4 +149,4 @@ def _reliability(figure: Figure, rows: list[Row]) -> None:
         axes.set(title=f"{title}, round {row['round']}", xlabel="reported probability", aspect="equal")
         axes.set_ylabel("how often it was correct (bins of 10+)")
         if axes.get_legend_handles_labels()[0]:
-            axes.legend(frameon=False, fontsize=8, loc="upper left")
+            axes.legend(frameon=False, fontsize=8, loc="lower right")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-import _arms
+import _scores
 import calibrate
 import collabgap
 import report
@@ -93,11 +93,11 @@ def _report(
     results: dict[str, list[Row]], t: Transcript, k: int, rows: np.ndarray, forecasts: dict[str, np.ndarray]
 ) -> None:
     y, prev = t.label[rows], t.p[rows - 1] if k > 1 else None
-    results["bias"].append({"round": k} | _arms.bias_row(t.p[rows], y, prev))
+    results["bias"].append({"round": k} | _scores.bias_row(t.p[rows], y, prev))
     earlier: dict[str, np.ndarray] = {}
     for name, p in forecasts.items():
         scores = collabgap.scores(p, y)
-        row: Row = {"calibrate": name, "round": k, "messages": len(rows)} | _arms.losses(p, y, prev)
+        row: Row = {"calibrate": name, "round": k, "messages": len(rows)} | _scores.losses(p, y, prev)
         row |= {f"{score}_ci": collabgap.interval(scores[score]) for score in SCORES}
         margin = 1.645 * _loss_spread(p, y, prev)
         row["calibration_loss_ci"] = max(row["calibration_loss"] - margin, 0), row["calibration_loss"] + margin
@@ -132,7 +132,7 @@ def describe(s: Settings, results: dict[str, Any]) -> str:
             ]
             for r in rows
         ]
-        lines += ["", f"Round {bias['round']}, {rows[0]['messages']:,} labelled rows. Bias: {_arms.bias_text(bias)}."]
+        lines += ["", f"Round {bias['round']}, {rows[0]['messages']:,} labelled rows. Bias: {_scores.bias_text(bias)}."]
         lines.append(report.table(["", "accuracy", "squared loss", "log loss", "calibration loss", "floor"], cells))
         for d in differences:
             verdict = "better" if d["log_loss"] < 0 else "worse"

@@ -145,8 +145,9 @@ def figures_4_and_5(rows: list[Row]) -> Iterator[Claim]:
     noise = (high - low) / 2  # a change smaller than the honest arm's interval counts as none
     measured = f"{_listed(honest)}, each ± {noise:.3f}"
     yield Claim("§5.1", "with probabilities, success rises in every round", measured, (np.diff(honest) > noise).all())
-    stalls = action[-1] - action[1] < (honest[-1] - action[-1]) / 2 and action[-1] < honest[-1] - 2 * noise
-    yield Claim("§5.1", "with actions it stalls, and lower", _listed(action), stalls)
+    yield Claim("§5.1", "with actions it stalls after round 2", _listed(action), action[-1] - action[1] < 2 * noise)
+    gap = (honest - action)[1:]
+    yield Claim("§5.1", "probabilities beat actions from round 2 on", f"by {_listed(gap)}", (gap > 2 * noise).all())
 
     def won_back(anchoring: float, repair: str) -> float:
         biased = curve("prob", 0.3, anchoring)[-1]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import _arms
+import _scores
 import calibrate
 import collabgap
 import llm
@@ -81,7 +82,7 @@ def run(s: Settings) -> dict[str, Any]:
     played = {arm: forecasts for arm, forecasts in played.items() if not np.isnan(forecasts).all()}
     if not played:
         raise ValueError(f"none of {client.usage['calls']} replies was readable: {_ADVICE}")
-    rows, differences = _arms.score(played, mazes), _arms.differences(played, mazes)
+    rows, differences = _scores.score(played, mazes), _scores.differences(played, mazes)
     results = {"mazes": len(mazes.walls), "rows": rows, "differences": differences, "usage": usage, "bias": biases}
     return results | {"dropped": sorted(client.dropped)}
 
@@ -214,7 +215,7 @@ def _biases(arm: Arm, log: Log, parts: dict[str, Mazes]) -> Iterator[Row]:
         used = ~np.isnan(p[:, 0]) & np.array([situation.draw.rollout == 0 for situation in situations])
         if used.any():
             prev = np.concatenate([said.received for said in batches])[used] if k > 1 else None
-            yield {"arm": str(arm), "round": k} | _arms.bias_row(p[used], y[used], prev)
+            yield {"arm": str(arm), "round": k} | _scores.bias_row(p[used], y[used], prev)
 
 
 def dry_run(s: Settings) -> str:
@@ -246,21 +247,21 @@ def describe(s: Settings, results: dict[str, Any]) -> str:
         heading,
         f"Losses are on the steps that all arms reached: by round, {shared}.",
         "",
-        _arms.success_table(results["rows"]),
+        _scores.success_table(results["rows"]),
     ]
     counts = [[row["arm"], *(f"{row[name]:,}" for name in USAGE)] for row in results["usage"]]
     lines += [report.table(["arm", *USAGE], counts), ""]
     if results["bias"]:
-        biases = [[row["arm"], row["round"], _arms.bias_text(row)] for row in results["bias"]]
+        biases = [[row["arm"], row["round"], _scores.bias_text(row)] for row in results["bias"]]
         lines += [report.table(["arm", "round", "bias of the model's own reports [90% CI]"], biases), ""]
     for row in results["differences"]:
         lines.append(
             f"Paired, ({row['arm']}) − ({row['minus']}): {report.estimate(row['success'], row['success_ci'], '+.3f')}"
         )
-    scored = _arms.by_arm(results["rows"])
+    scored = _scores.by_arm(results["rows"])
     lines += [f"{arm}: no reply was readable, so there is no success rate." for arm in arms(s) if arm not in scored]
     if lost := sum(row["lost"] for row in results["usage"]):
         lines.append(f"{lost:,} conversations ended without a readable reply. Scored ones count as failures.")
     if results["dropped"]:
         lines.append(f"Not taken by this server, and not sent: {', '.join(results['dropped'])}.")
-    return "\n".join([*lines, _arms.summary(results["rows"])])
+    return "\n".join([*lines, _scores.summary(results["rows"])])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import _arms
+import _scores
 import collabgap
 import maze
 import report
@@ -26,9 +27,9 @@ def run(s: Settings) -> dict[str, Any]:
     played = play(s, mazes)
     if s.transcripts:
         for arm, forecasts in played.items():
-            _write_transcript(Path(s.out, f"{arm.model}-{arm.slug}.csv"), _arms.messages(arm, forecasts[:, 0]), mazes)
-    rows = _arms.score(played, mazes)
-    return {"mazes": len(mazes.walls), "rows": rows, "differences": _arms.differences(played, mazes)}
+            _write_transcript(Path(s.out, f"{arm.model}-{arm.slug}.csv"), _scores.messages(arm, forecasts[:, 0]), mazes)
+    rows = _scores.score(played, mazes)
+    return {"mazes": len(mazes.walls), "rows": rows, "differences": _scores.differences(played, mazes)}
 
 
 def play(s: Settings, mazes: Mazes) -> Played:
@@ -121,22 +122,21 @@ def _write_transcript(path: Path, sent: np.ndarray, mazes: Mazes) -> None:
 
 
 def describe(s: Settings, results: dict[str, Any]) -> str:
-    heading = (
-        f"{results['mazes']:,} {'given' if s.test_mazes else 'unseen'} {s.size} × {s.size} mazes, {s.agents} agent"
-    )
-    heading += "s" * (s.agents > 1) + f", seed {s.seed}."
-    if any(arm.biased for arm in _arms.by_arm(results["rows"])):
+    agents = "one agent" if s.agents == 1 else f"{s.agents} agents"
+    source = "given" if s.test_mazes else "unseen" if s.size > 5 else "freshly drawn"  # small mazes recur
+    heading = f"{results['mazes']:,} {source} {s.size} × {s.size} mazes, {agents}, seed {s.seed}."
+    if any(arm.biased for arm in _scores.by_arm(results["rows"])):
         c, anchoring = (", ".join(f"{x:g}" for x in values) for values in (s.confidence, s.anchoring))
         heading += f" Bias: confidence c = {c}; anchoring λ = {anchoring}."
     if "oracle" in s.model:
         heading += (
             f"\nThe oracle is exact for the generator's own distribution, given each of {s.splits} deals of the cells."
         )
-    return f"{heading}\n\n{_arms.success_table(results['rows'])}\n{_arms.summary(results['rows'])}"
+    return f"{heading}\n\n{_scores.success_table(results['rows'])}\n{_scores.summary(results['rows'])}"
 
 
 def describe_sweep(s: Settings, results: dict[str, Any]) -> str:
-    final: dict[Arm, Row] = {arm: rows[-1] for arm, rows in _arms.by_arm(results["rows"]).items()}
+    final: dict[Arm, Row] = {arm: rows[-1] for arm, rows in _scores.by_arm(results["rows"]).items()}
     repairs = list(dict.fromkeys(("none", *s.calibrate)))
     lines = []
     for arm in dict.fromkeys(arm.uncalibrated for arm in final):

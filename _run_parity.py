@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import _arms
+import _scores
 import collabgap
 import parity
 import report
@@ -223,7 +224,7 @@ def task(s: Settings, alphas: np.ndarray) -> Task:
 def describe(s: Settings, results: dict[str, Any]) -> str:
     alphas, lines, notes = np.array(results["alphas"]), list[list[object]](), []
     disagreement = any("bayes_disagreement" in row for row in results["rows"])
-    for arm, rows in _arms.by_arm(results["rows"]).items():
+    for arm, rows in _scores.by_arm(results["rows"]).items():
         name = f"{arm}, snapped" if arm.model == "oracle" and arm.biased and arm.calibrate == "none" else str(arm)
         digits = 12 if arm.model == "oracle" else 6
         for row in rows:

@@ -37,7 +37,7 @@ class Config:
 def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     """softmax(q kᵀ / √d + bias) v, for q of shape (B, H, Q, d), and k and v of shape (B, H, T, d)."""
     if q.is_cuda:  # the same sum as one fused kernel
-        return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype).contiguous())
+        return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype).contiguous().expand(*q.shape[:3], -1))
     return (q / math.sqrt(q.shape[-1]) @ k.mT + bias).softmax(-1) @ v
 
 

@@ -72,10 +72,14 @@ def speed(budget: float = 15) -> None:
     print("\n| Mazes | Seconds to draw and encode | Peak MB |\n|---|---|---|")
     for n in (50_000, 500_000):
         task = _run_maze.task(settings("maze", n_train=n))
+
+        def prepare(task: _agents.Task = task) -> None:
+            task.encode(task.draw(0)[0][0], None)
+
+        took = seconds(prepare, at_least=10)
         tracemalloc.start()
-        start = time.perf_counter()
-        task.encode(task.draw(0)[0][0], None)
-        print(f"| {n:,} | {time.perf_counter() - start:.1f} | {tracemalloc.get_traced_memory()[1] / 1e6:.0f} |")
+        prepare()
+        print(f"| {n:,} | {took:.2f} | {tracemalloc.get_traced_memory()[1] / 1e6:.0f} |")
         tracemalloc.stop()
 
 
