@@ -123,9 +123,11 @@ def _map(figure: Figure, rows: list[Row]) -> None:
         axes.set(xlabel="anchoring λ", ylabel="confidence c", title=f"mazes solved, calibration: {repair}")
         rounded = [Arm("gpt", "prob", round_to=d, calibrate=repair) for d in decimals]
         if rounded:
-            digits.plot(decimals, [final[arm]["success"] for arm in rounded], **_style(rounded[0]) | {"label": repair})
+            style, band = _style(rounded[0]), np.transpose([final[arm]["success_ci"] for arm in rounded])
+            digits.plot(decimals, [final[arm]["success"] for arm in rounded], **style | {"label": repair})
+            digits.fill_between(decimals, *band, color=style["color"], alpha=0.12, lw=0)
     digits.axhline(final[Arm("gpt", "prob")]["success"], color=COLOURS["prob"], label="not rounded")
-    digits.set(xlabel="decimals in a message", ylabel="mazes solved", xticks=decimals)
+    digits.set(xlabel="decimals in a message", ylabel="mazes solved (bands: 90% intervals)", xticks=decimals)
     digits.legend(frameon=False, fontsize=9)
 
 

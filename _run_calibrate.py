@@ -120,6 +120,7 @@ def _loss_spread(p: np.ndarray, y: np.ndarray, prev: np.ndarray | None) -> float
 def describe(s: Settings, results: dict[str, Any]) -> str:
     how = f"calibrated by {s.apply}" if s.apply else f"cross-validated by conversation in {s.folds} folds"
     lines = [report.printable(f"{s.file}: actions {', '.join(results['actions'])}; {how}; 90% intervals.")]
+    misled = False
     for bias in results["bias"]:
         rows, differences = (
             [r for r in results[key] if r["round"] == bias["round"]] for key in ("rows", "differences")
@@ -133,6 +134,10 @@ def describe(s: Settings, results: dict[str, Any]) -> str:
             for r in rows
         ]
         lines += ["", f"Round {bias['round']}, {rows[0]['messages']:,} labelled rows. Bias: {_scores.bias_text(bias)}."]
+        if misled and bias["identified"]:
+            lines.append("The speaker heard biased messages, so c and λ mix its own bias with its being misled.")
+        low, high = bias["confidence_ci"]
+        misled = misled or (bias["identified"] and not (low < 1.1 and high > 0.9))
         lines.append(report.table(["", "accuracy", "squared loss", "log loss", "calibration loss", "floor"], cells))
         for d in differences:
             verdict = "better" if d["log_loss"] < 0 else "worse"

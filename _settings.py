@@ -55,7 +55,7 @@ class Settings:
     n_test: int = _flag(5000, "mazes or examples to score", int, 1, 1_000_000)
 
     # The GPT
-    encoding: str = _flag("fast", "fast reads a maze once for all its steps; text is the paper's characters")
+    encoding: str = _flag("fast", "fast reads a maze once for all its steps; text is the paper's (and sets size 4)")
     labels: str = _flag("exact", "train on p* itself, or on labels drawn from it as the paper does")
     digits: int = _flag(4, "decimals of a probability in a text message", int, 1, 8)
     width: int = _flag(32, "the GPT's width", int, 1, 4096)
@@ -177,7 +177,8 @@ _PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     ("llm", "paper"): dict(calibrator="plain"),
     ("llm", "smoke"): dict(size=3, rounds=2, n_calibrate=4, n_test=2, rollouts=1, samples=2),
 }
-_SMALL_TEXT = dict(layers=2, heads=2, steps=500, batch=128, rate=0.01, digits=1, n_calibrate=1000, n_test=2000)
+# Text learns slowly: in a laptop's minutes it manages small mazes only.
+_SMALL_TEXT = dict(size=4, layers=2, heads=2, steps=500, batch=128, rate=0.01, digits=1, n_calibrate=1000, n_test=2000)
 
 
 def settings(command: str, **given: Any) -> Settings:
@@ -185,7 +186,7 @@ def settings(command: str, **given: Any) -> Settings:
     preset = given.get("preset", "laptop")
     values = {"out": f"runs/{command}"} | _DEFAULTS.get(command, {})
     values |= {"models": "runs/maze/models"} if command == "sweep" and "out" not in given else {}
-    values |= _SMALL_TEXT if given.get("encoding") == "text" else {}
+    values |= _SMALL_TEXT if given.get("encoding") == "text" and preset != "paper" else {}
     values |= _PRESETS.get(("maze" if command == "sweep" else command, preset), {})
     s = Settings(command, **values | given)  # type: ignore[arg-type]
     if command == "parity":
