@@ -42,7 +42,7 @@ def play(s: Settings, mazes: Mazes) -> Played:
 
         trained = {protocol: _agents.train(task(s), protocol, s) for protocol in s.protocol}
         practice, arms = Mazes.drawn(s, "calibrate", s.n_calibrate), _arms.arms(s, "gpt")
-        with report.Progress("calibrating and scoring arms", len(arms)) as progress:
+        with report.Progress("playing the arms", len(arms)) as progress:
             for done, arm in enumerate(arms, 1):
                 turns = collabgap.converse(_speakers(arm, trained[arm.protocol], practice, s), mazes.views)
                 played[arm] = np.array([turn.forecast for turn in turns])[:, None]

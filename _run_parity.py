@@ -237,7 +237,7 @@ def describe(s: Settings, results: dict[str, Any]) -> str:
         first = next((row["round"] for row in rows if row["excess_loss"] <= s.epsilon + 1e-15), None)
         notes.append(f"  {name}: " + (f"round {first}" if first else f"not within {s.rounds} rounds"))
     closed = next(k for k in range(1, s.bits + 1) if parity.excess_loss(alphas, k) <= s.epsilon + 1e-15)
-    notes.insert(0, f"The excess first falls to {s.epsilon:g} in round {closed} by Theorem 3.2. Measured:")
+    notes.insert(0, f"The excess first falls to ε = {s.epsilon:g} in round {closed} by Theorem 3.2. Measured:")
     if not results["assumption_3_1"]:
         notes.append(
             "Assumption 3.1 fails: two prefixes share a partial sum, so the closed form may need --protocol history."

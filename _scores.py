@@ -99,7 +99,7 @@ def summary(rows: list[Row]) -> str:
             whose = f" of {arm.honest.name}" if arm.uncalibrated == arm.honest else ""
             clauses.append(f", and {solved[arm]:.1%} after {name[arm.calibrate]}{whose}")
             if lost > 0.02:
-                clauses.append(f", which wins back {(solved[arm] - damaged) / lost:.0%} of the loss")
+                clauses.append(f", which wins back {(solved[arm] - damaged) / lost:.1%} of the loss")
     if first.model != "oracle" and (exact := final.get(replace(first, model="oracle"))):
         clauses.append(f"; the oracle solves {exact['success']:.1%} with {first.name}")
     return "".join(clauses) + "."

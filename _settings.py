@@ -44,7 +44,7 @@ class Settings:
     agents: int = _flag(2, "agents among whom the world is dealt", int, 1, 64)
     size: int = _flag(6, "a maze's side", int, 3, 7)
     wall_density: float = _flag(0.3, "a cell's chance of starting as a wall", float, 0, 0.5)
-    test_mazes: str = _flag("", "score on the mazes in this file")
+    test_mazes: str = _flag("", "play the mazes in this file")
     splits: int = _flag(200, "deals of the cells that the scored mazes share, when the oracle plays", int, 1, 100_000)
     alphas: Sequence[float] = _flag((), "the weights, one a bit (default: halving ones that sum to 0.49)", float)
     bits: int = _flag(30, "bits in a world, if --alphas is not given", int, 1, 64)
@@ -65,7 +65,7 @@ class Settings:
     batch: int = _flag(64, "sequences a step", int, 1, 65_536)
     rate: float = _flag(0.025, "the peak learning rate", float, 1e-9, 1)
     optimizer: str = _flag("muon", "muon, or the paper's adamw with cosine decay")
-    device: str = _flag("auto", "where to train: auto takes the best one present")
+    device: str = _flag("auto", "where the GPTs run: auto takes the best one present")
 
     # Chat models
     base_url: str = _flag("", "the server, with its /v1 (default: $OPENAI_BASE_URL, or else OpenAI)")
@@ -241,7 +241,10 @@ def parse(argv: Sequence[str] | None, description: str, commands: dict[str, str]
             else:
                 choices = _CHOICES.get((command, name), _CHOICES.get(name, "")).split()
                 _add_flag(sub, name, getattr(defaults, name), choices, dict(about[name]))
-    given = vars(parser.parse_args(argv))
+    namespace, unknown = parser.parse_known_args(argv)
+    if unknown:
+        subparsers.choices[namespace.command].error(f"unrecognized arguments: {' '.join(unknown)}")
+    given = vars(namespace)
     repeatable = [name for name, value in given.items() if isinstance(value, list) and name != "alphas"]
     given |= {name: tuple(dict.fromkeys(given[name])) for name in repeatable}
     s = settings(**given)

@@ -224,7 +224,7 @@ def loads(text: str, size: int = 6) -> np.ndarray:
     for number, line in [*lines, (0, "")]:
         if line:
             rows.append((number, line))
-        if rows and (not line or "=" in line or "*" in line or len(line) >= size * size):
+        if rows and (not line or "=" in line or len(line) >= size * size or ("*" in line and len(rows) >= size)):
             mazes.append(_read_maze(rows, size))
             rows = []
     if not mazes:

@@ -25,6 +25,8 @@ def save(folder: str | Path, results: dict[str, Any]) -> Path:
 
 def load(folder: str | Path) -> dict[str, Any]:
     path = Path(folder, "results.json")
+    if Path(folder).is_file():
+        raise ValueError(f"{folder} is a file: give the folder that holds results.json")
     if not path.exists():
         raise ValueError(f"{path} does not exist: run an experiment first, or name its folder with --out")
     try:

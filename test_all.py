@@ -329,6 +329,7 @@ def test_maze_files(text):
         ("@..#####*", "line 3: the maze has no solution"),
         ("@...#...*", "line 3: the maze has 2 solutions"),
         ("@..##.##*=ddrr", "line 3: the solution is rrdd"),
+        ("*..\n##.\n##@", "line 3: put the one @"),
         (".@.##.##*", "line 3: put the one @"),
     ],
 )
@@ -627,6 +628,7 @@ def test_the_paper_preset_is_the_papers():
         ("parity --alphas 0.3 0.2", "must be below 1/2"),
         ("parity --rounds 30", "would not fit in memory"),
         ("warmup --epsilon 0.3", "< 0.25"),
+        ("show --size 3", "show --help"),
         ("llm", "give one --model"),
         ("show", "run an experiment first"),
     ],
