@@ -78,7 +78,8 @@ def _success(figure: Figure, rows: list[Row]) -> None:
     for axes, arms in _panels(figure, rows):
         _curves(axes, arms, "success")
         axes.set(ylim=(0, 1.02), ylabel="mazes solved (bands: 90% intervals)")
-        axes.legend(frameon=False, fontsize=9)
+        beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(arms) > 5 else {}
+        axes.legend(frameon=False, fontsize=9, **beside)
 
 
 def _losses(figure: Figure, rows: list[Row]) -> None:

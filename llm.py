@@ -247,7 +247,8 @@ class Client:
         self._workers, self._timeout, self._retries, self._max_calls = workers, timeout, retries, max_calls
         self._lock, self._stop = threading.RLock(), threading.Event()
         self._answered, self._rejections = False, list[str]()  # the reasons since the last answer
-        self._cache, self._endpoint = _open_cache(cache), f"{self.base_url} {model}"
+        # What a server takes depends on the other settings: reasoning rules out a temperature.
+        self._cache, self._endpoint = _open_cache(cache), json.dumps([self.base_url, self._settings], sort_keys=True)
         self.dropped = {name for (name,) in self._sql("SELECT name FROM dropped WHERE endpoint = ?", self._endpoint)}
         self._session = requests.Session()
         self._session.mount(self.base_url, requests.adapters.HTTPAdapter(pool_maxsize=workers))
@@ -349,7 +350,8 @@ class Client:
             if status == 200 and isinstance(error.get("code"), int):  # OpenRouter puts the real status here
                 status = error["code"]
             message = self._redact(str(error.get("message") or "the reply holds no completion"))
-            reason = f"HTTP {status}: " * bool(status) + " ".join(re.findall(r"[!-~]+", message))[:200]
+            message = " ".join(re.findall(r"[!-~]+", message))[:200]  # one short line, with no control characters
+            reason = f"HTTP {status}: {message}" if status else message
             self._check_fatal(status, error, reason)
             if status in (400, 422) and (setting := _unsupported(error, sent)):
                 self.dropped |= {setting}

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import hashlib
 import importlib
 import itertools
 import json
@@ -1173,3 +1174,33 @@ def test_a_stored_model_of_other_settings_or_a_newer_format_is_refused(monkeypat
     monkeypatch.setattr(_store, "FORMAT", 0)
     with pytest.raises(ValueError, match="has format 1"):
         _store.load(Path("m.npz"), {"seed": 0})
+
+
+# What format 1 stored must keep opening. These fail if a change would strand it.
+
+
+def test_format_1_models_keep_their_names_and_weights(cli):
+    cli("maze --preset smoke --rounds 1 --confidence 1 --anchoring 0")
+    [path] = Path("runs/maze/models").iterdir()
+    assert path.name == "round1-b6e1677da663.npz"
+    assert _store.name({name: list(array.shape) for name, array in np.load(path).items()}) == "a8fa8eadb583"
+
+
+def test_a_format_1_calibrator_opens():
+    weights = dict(knobs=[[0, 0, math.log(2), 0, 0, 0, 0, 0]], shares=[1], centre=[0] * 6, scale=[1] * 6)
+    weights |= dict(w1=[[0]] * 6, b1=[0], w2=[[0, 0]], b2=[0, math.log(3)])
+    entry = dict(plain=False, seed=0, actions=["a", "b"], uses_prev=False, weights=weights)
+    Path("c.json").write_text(json.dumps({"format": 1, "calibrators": [entry]}))
+    assert calibrate.Calibrator.load("c.json").predict([0.75, 0.25]) == pytest.approx([9 / 12, 3 / 12])
+
+
+def test_a_format_1_reply_is_found(server):
+    request = '{"max_tokens": 2048, "messages": [{"content": "Hi", "role": "user"}], "model": "m", '
+    request += '"reasoning_effort": "low", "temperature": 1.0}'
+    key = hashlib.sha256(f'["{server.url}", {request}, 0]'.encode()).hexdigest()
+    reply = '{"text": "Hello", "tokens": 3, "retries": 0, "truncated": false, "rejected": ""}'
+    with closing(sqlite3.connect("replies.sqlite")) as cache, cache:
+        cache.executescript("PRAGMA user_version = 1; CREATE TABLE replies (key TEXT PRIMARY KEY, reply TEXT NOT NULL)")
+        cache.execute("INSERT INTO replies VALUES (?, ?)", [key, reply])
+    with closing(llm.Client("m", server.url, cache="replies.sqlite")) as client:
+        assert client.ask("Hi").text == "Hello" and not server.seen
