@@ -16,7 +16,8 @@ import torch
 import _store
 import collabgap
 import gpt
-from _settings import Settings
+from _arms import with_protocol
+from _settings import Settings, is_first_process
 from collabgap import Speaker, Turn
 from report import Progress
 
@@ -77,9 +78,7 @@ def train(task: Task, protocol: str, s: Settings) -> list[Speaker]:
                 examples = _favour_hard(examples, s.steps * s.batch)
             trainer = gpt.Trainer(model, examples, gpt.Plan(s.steps, s.batch, s.rate, s.optimizer, seed))
             _fit(trainer, path, identity, f"{protocol}, round {k} of {s.rounds}", (s.rounds - k) * s.steps)
-        speakers.append(
-            collabgap.sending_actions(speaker(model, task)) if protocol == "action" else speaker(model, task)
-        )
+        speakers.append(with_protocol(speaker(model, task), protocol))
     return speakers
 
 
@@ -133,10 +132,6 @@ def device(name: str) -> torch.device:
     if name not in ("auto", *present):
         raise ValueError(f"--device {name} is not present here: use {' or '.join(present)}")
     return torch.device(present[0] if name == "auto" else name)
-
-
-def is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 @contextmanager

@@ -78,6 +78,11 @@ def arms(s: Settings, model: str) -> list[Arm]:
     return list(dict.fromkeys(found))
 
 
+def with_protocol(speaker: collabgap.Speaker, protocol: str) -> collabgap.Speaker:
+    wrap = {"action": collabgap.sending_actions, "history": collabgap.sending_history}.get(protocol)
+    return wrap(speaker) if wrap else speaker
+
+
 def fit_calibrator(arm: Arm, s: Settings, p: np.ndarray, y: np.ndarray, prev: Any) -> calibrate.Calibrator:
     return calibrate.Calibrator(plain=s.calibrator == "plain", seed=s.seed).fit(p, y, shown(arm, prev))
 
@@ -120,6 +125,11 @@ class Mazes:
     @cached_property
     def steps(self) -> maze.Steps:
         return maze.solve(self.walls)
+
+    @cached_property
+    def place(self) -> np.ndarray:
+        """For each step, the moves that come before it in its maze."""
+        return np.arange(len(self.steps.maze)) - np.searchsorted(self.steps.maze, self.steps.maze)
 
     @cached_property
     def views(self) -> list[np.ndarray]:

@@ -157,10 +157,9 @@ def _calibrator(arm: Arm, s: Settings, p: np.ndarray, y: np.ndarray, prev: np.nd
 
 def _walk(speakers: list[Speaker], arm: Arm, s: Settings, mazes: Mazes) -> np.ndarray:
     """Step along the solutions, with one conversation for each rollout that some round has not yet lost."""
-    steps = mazes.steps
+    steps, place = mazes.steps, mazes.place
     forecasts = np.full((len(speakers), s.rollouts, len(steps.move), 4), np.nan)
     alive = np.ones((len(speakers), s.rollouts, len(mazes.walls)), bool)
-    place = np.arange(len(steps.move)) - np.searchsorted(steps.maze, steps.maze)
     with report.Progress(f"{arm}, move", place.max() + 1) as progress:
         for t in range(place.max() + 1):
             rollout, step = np.nonzero(alive[:, :, steps.maze].any(0) & (place == t))
@@ -180,10 +179,9 @@ def _situations(
     """Each agent's situation at each wanted (rollout, step)."""
     steps = mazes.steps
     views = [mazes.whole_view] if arm.protocol == "solo" else mazes.views
-    first = np.searchsorted(steps.maze, steps.maze)
 
     def situation(view: np.ndarray, rollout: int, step: int) -> llm.Situation:
-        moves = [maze.MOVES[move] for move in steps.move[first[step] : step]]
+        moves = [maze.MOVES[move] for move in steps.move[step - mazes.place[step] : step]]
         return llm.Situation(maze.draw(view[step]), moves, Draw(s.seed, part, int(steps.maze[step]), rollout))
 
     return [[situation(view, *pair) for pair in wanted] for view in views]

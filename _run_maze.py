@@ -97,10 +97,10 @@ def _play_oracle(s: Settings, protocol: str, mazes: Mazes) -> np.ndarray:
         raise ValueError(f"maze {missing[0]} cannot occur at --wall-density {s.wall_density:g}: use a higher one")
     first = np.searchsorted(steps.maze, [index[grid.tobytes()] for grid in mazes.walls])
     scored = mazes.steps.maze
-    row = first[scored] + np.arange(len(scored)) - np.searchsorted(scored, scored)
+    row = first[scored] + mazes.place
 
     agent = collabgap.oracle(np.eye(4)[steps.move], weights[steps.maze])
-    speakers = [collabgap.sending_actions(agent) if protocol == "action" else agent] * s.rounds
+    speakers = [_arms.with_protocol(agent, protocol)] * s.rounds
     forecasts = np.empty((s.rounds, 1, len(row), 4))
     deals, deal = np.unique(mazes.owner, axis=0, return_inverse=True)
     with report.Progress(f"oracle, {protocol}: deals", len(deals)) as progress:

@@ -77,7 +77,7 @@ def _oracle_rows(s: Settings, alphas: np.ndarray) -> list[Row]:
     truth, views = parity.posterior(bits, alphas), parity.views(bits, s.agents)
     bayes, rows = collabgap.oracle(truth), []
     for arm in _arms.arms(s, "oracle"):
-        speakers = [_with_protocol(bayes, arm.protocol)] * s.rounds
+        speakers = [_arms.with_protocol(bayes, arm.protocol)] * s.rounds
         if arm.biased and arm.calibrate == "none":  # the oracle would see through the bias
             speakers = [_snapping_speaker(arm, k, s, alphas) for k in range(1, s.rounds + 1)]
         elif arm != arm.honest:
@@ -92,11 +92,6 @@ def _oracle_rows(s: Settings, alphas: np.ndarray) -> list[Row]:
 def _snapping_speaker(arm: Arm, k: int, s: Settings, alphas: np.ndarray) -> Speaker:
     """App. D: the speaker trusts what it heard, its report is biased, and the report is snapped."""
     return collabgap.reporting(_distorted(parity.trusting(alphas, k, s.agents), arm, s), parity.snapping(alphas[k - 1]))
-
-
-def _with_protocol(speaker: Speaker, protocol: str) -> Speaker:
-    wrap = {"action": collabgap.sending_actions, "history": collabgap.sending_history}.get(protocol)
-    return wrap(speaker) if wrap else speaker
 
 
 def _distorted(speaker: Speaker, arm: Arm, s: Settings) -> Speaker:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import zip_longest
 
 import numpy as np
 
@@ -80,9 +79,9 @@ def _draw(played: Played, mazes: Mazes, step: int, first: int = 1) -> str:
     number, move = steps.maze[step], steps.move[step]
     names = [AGENTS[i] if i < len(AGENTS) else f"agent {i + 1}" for i in range(mazes.agents)]
     grids = [_grid(view[step]) for view in (*mazes.views, mazes.whole_view)]
-    place = step - np.searchsorted(steps.maze, number) + 1
+    place = mazes.place[step] + 1
     lines = [f"Maze {number + first}, move {place}. The walker is at [ ]. The correct move is {maze.MOVES[move]}.", ""]
-    lines += [report.table([f" {name}" for name in (*names, "whole maze")], list(zip_longest(*grids))), ""]
+    lines += [report.table([f" {name}" for name in (*names, "whole maze")], list(zip(*grids, strict=True))), ""]
     header = ["", *(f"{name} (correct)" if i == move else name for i, name in enumerate(maze.MOVES)), "decision"]
     for arm, forecasts in played.items():
         rows: list[list[object]] = []

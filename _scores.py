@@ -15,11 +15,11 @@ from _arms import Arm, Mazes, Played, Row
 
 def score(played: Played, mazes: Mazes) -> list[Row]:
     """Success on all mazes, and the losses on the steps that every arm reached in that round."""
-    rows = []
+    rows, rounds = [], range(max(map(len, played.values())))
+    reached = [np.all([~np.isnan(f[k, :, :, 0]) for f in played.values() if k < len(f)], 0) for k in rounds]
     for arm, forecasts in played.items():
         for k, forecast in enumerate(forecasts):
-            success = mazes.success(forecast)
-            shared = np.all([~np.isnan(other[k, :, :, 0]) for other in played.values() if k < len(other)], 0)
+            success, shared = mazes.success(forecast), reached[k]
             row = asdict(arm) | {"round": k + 1, "success": success.mean(), "success_ci": mazes.interval(success)}
             row["scored_steps"] = int(shared.sum())
             if shared.any():

@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import inspect
 import math
+import os
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -215,6 +216,11 @@ def _check(s: Settings) -> None:
         raise ValueError("--warp bends biased reports, and there are none: add --confidence or --anchoring")
     if s.command == "llm" and len(s.model) != 1:
         raise ValueError("give one --model: the name by which the server knows it")
+
+
+def is_first_process() -> bool:
+    """Under torchrun every process has the same results, and the first alone writes them."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 _METAVARS = dict(test_mazes="FILE", apply="FILE", out="DIR", models="DIR", base_url="URL", model="NAME")

@@ -125,17 +125,16 @@ class Calibrator:
         rows = rng.permutation(len(p))[:_MLP_ROWS]
         p, y, prev = p[rows], y[rows], None if prev is None else prev[rows]
         self.uses_prev = prev is not None
+        self._weights = {} if self.plain else _fit_small_map(p, y, prev)
+        features, skip = self._inputs(p, prev)
         if self.plain:  # with no penalty, only stopping early guards the fit
-            self._weights = {"centre": np.zeros(()), "scale": np.ones(())}
+            centre, scale = np.zeros(()), np.ones(())
             width, steps, penalty = 16 * p.shape[1], min(_STEPS, 20 + len(p) // 5), 0.0
         else:
-            self._weights = _fit_small_map(p, y, prev)
-            features = self._inputs(p, prev)[0]
-            self._weights |= {"centre": features.mean(0), "scale": features.std(0) + 0.01}
+            centre, scale = features.mean(0), features.std(0) + 0.01
             width, steps, penalty = 64, _STEPS, _PENALTY / len(p)
-        features, skip = self._inputs(p, prev)
-        x = (features - self._weights["centre"]) / self._weights["scale"]
-        self._weights |= _fit_mlp(x, skip, y, width, steps, penalty, rng)
+        self._weights |= {"centre": centre, "scale": scale}
+        self._weights |= _fit_mlp((features - centre) / scale, skip, y, width, steps, penalty, rng)
         return self
 
     def predict(self, p: Any, prev: Any = None) -> np.ndarray:

@@ -145,7 +145,7 @@ def test_the_oracle_matches_brute_force_in_fractions(protocol):
         rng = np.random.default_rng(seed)
         views, labels = rng.integers(5, size=(2 + seed % 2, 40)), rng.integers(3, size=40)
         tenths = rng.integers(1, 4, 40)  # 0.1 + 0.2 is not 0.3 in floats
-        speaker = _run_parity._with_protocol(collabgap.oracle(labels, tenths / 10), protocol)
+        speaker = _arms.with_protocol(collabgap.oracle(labels, tenths / 10), protocol)
         exact = exact_conversation(views.tolist(), labels, [Fraction(int(t), 10) for t in tenths], protocol)
         for turn, forecasts in zip(collabgap.converse([speaker] * 5, views), exact, strict=True):
             assert turn.forecast == pytest.approx(np.array(forecasts, float), abs=1e-13)

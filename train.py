@@ -128,7 +128,7 @@ def _experiment(
         raise ValueError(f"cannot write to {s.out} ({error.strerror}): choose another --out") from None
     with _on_device(s):
         results = {"config": s.config(), **run(s)}
-    if os.environ.get("RANK", "0") == "0":  # under torchrun, every process has the same results
+    if _settings.is_first_process():
         path = report.save(s.out, results)
         print(describe(s, results), flush=True)
         _draw(s.out)
