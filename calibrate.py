@@ -1,11 +1,16 @@
 """Measuring and repairing the reports in a conversation (§4, App. E.3). Needs NumPy alone.
 
-    p     (n, actions): the speaker's reports. Lists, arrays and tensors are all accepted.
-    prev  (n, actions): the message that the speaker had received, or None
-    y     (n,): the correct action's index
-    u     the uniform forecast
+From the paper:  calibration_loss (App. E.3.2), and MLP, the calibrator of §5.2.
+Ours, after it:  the tuned Calibrator, the loss's noise floor, the estimate of c and λ, and files.
 
-Fitted with prev, a Calibrator is the paper's conversation calibration; without it, self-calibration.
+    n, d  the number of rows, and of actions
+    p     (n, d): the speaker's reports, as a list, an array, a tensor or a table with named columns
+    prev  (n, d): the message that the speaker had received, or None
+    y     (n,): the correct action's index, or its name where the actions have names
+    u     the uniform forecast, 1 / d
+
+Fitted with prev, a calibrator is the paper's conversation calibration. Without it, it is self-calibration.
+A row of p or prev that is all NaN is a lost conversation: it is neither fitted nor scored, and its forecast is NaN.
 """
 
 from __future__ import annotations
@@ -13,47 +18,426 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-_FORMAT = 1
-_Z90 = 1.6449
+# The conversation calibration loss (App. E.3.2)
 
 
 def calibration_loss(p: Any, y: Any, prev: Any = None, bins: int = 10) -> float:
-    """App. E.3.2: Σ (n_cell / n) ‖mean forecast − mean outcome‖₂ over the joint bins of p and prev."""
-    p, prev = _reports(p, prev)
-    return _binned_loss(p, _labels(y, p), _cells(p, prev, bins))
+    """App. E.3.2: Σ (n_cell / n) ‖mean forecast − mean outcome‖₂, over the joint bins of p and prev."""
+    p, y, prev = _examples(p, y, prev)
+    return _binned_loss(p, y, _cells(p, prev, bins))
+
+
+def _binned_loss(p: np.ndarray, y: np.ndarray, cell: np.ndarray) -> float:
+    error = p - _onehot(y, p.shape[1])  # (n, d): forecast − outcome
+    n_cell = np.bincount(cell)  # (cells,)
+    mean_error = _sum_by(cell, error) / n_cell[:, None]  # (cells, d)
+    return float(np.sum(n_cell / len(p) * np.linalg.norm(mean_error, axis=1)))
+
+
+def _cells(p: np.ndarray, prev: np.ndarray | None, bins: int) -> np.ndarray:
+    """Each row's cell, numbered from 0. Rows share a cell if all their probabilities fall in the same bins."""
+    if not 1 <= bins <= 10_000:
+        raise ValueError(f"{bins} bins is out of range: use 1 to 10,000")
+    nudge = 1e-7 * max(bins, 10)  # 0.7 is stored a little below 0.7, and still belongs to the bin that starts there
+    cell = np.zeros(len(p), np.int64)
+    for column in _side_by_side(p, prev).T:
+        digit = np.minimum((column * bins + nudge).astype(int), bins - 1)
+        cell = cell * bins + digit  # a cell's number has one digit for each column
+        if cell.max() > 2**48:  # another digit could overflow
+            cell = _renumbered(cell)
+    return _renumbered(cell)
+
+
+# The paper's calibrator (§5.2, App. E.3)
+
+_Weights = dict[str, np.ndarray]  # w1 (inputs, width), b1 (width,), w2 (width, d), b2 (d,)
+_BATCH = 256
+
+
+class MLP:
+    """The paper's calibrator: Linear(d or 2d → 16d), GELU, Linear(→ d) on raw probabilities, fitted by cross-entropy.
+
+    `actions` may name the columns of p. Labels and tables are then read by those names.
+    """
+
+    def __init__(self, seed: int = 0, actions: Sequence[str] | None = None) -> None:
+        self.seed = seed
+        self.actions = _listed(actions)
+        self.uses_prev = False
+        self._weights: _Weights = {}
+
+    def fit(self, p: Any, y: Any, prev: Any = None) -> Self:
+        """Minimise the cross-entropy with Adam, on random batches of rows."""
+        self.actions = _actions_of(p, self.actions)
+        self.uses_prev = prev is not None
+        p, y, prev = _examples(p, y, prev, self.actions)
+        n, d = p.shape
+        x = _side_by_side(p, prev)  # (n, d or 2d)
+        outcome = _onehot(y, d)  # (n, d)
+
+        # A report and the message before it are strongly correlated, which makes gradient descent slow.
+        # So the network is trained on inputs that a linear map has made uncorrelated.
+        centre, whiten = _whitening(x)
+        x = ((x - centre) @ whiten).astype(np.float32)
+
+        rng = np.random.default_rng(self.seed)
+        weights = _initial_weights(x.shape[1], 16 * d, d, rng)
+        steps = min(200 + n // 5, 5000)
+        adam = _Adam(weights, steps, rate=0.03, penalty=3 / n)  # the penalty keeps a few rows from being memorised
+        for _ in range(steps):
+            batch = rng.integers(n, size=_BATCH)
+            layers = _forward(weights, x[batch])
+            # The cross-entropy −log softmax(logits)[y] has the gradient softmax(logits) − onehot(y).
+            d_logits = (_softmax(layers.logits) - outcome[batch]) / _BATCH
+            adam.step(_backward(weights, layers, d_logits))
+
+        # Two linear maps in a row are one. With the whitening folded in, the first layer reads raw probabilities.
+        weights["w1"] = whiten @ weights["w1"]
+        weights["b1"] = weights["b1"] - centre @ weights["w1"]
+        self._weights = weights
+        return self
+
+    def predict(self, p: Any, prev: Any = None) -> np.ndarray:
+        """The calibrated forecasts, (n, d). A single report, of shape (d,), gives a single forecast."""
+
+        def forecast(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
+            return _softmax(_forward(self._weights, _side_by_side(p, prev)).logits)
+
+        return _checked_forecasts(self, forecast, p, prev)
+
+
+class _Layers(NamedTuple):
+    """What one pass through the network computes. The gradient needs all of it."""
+
+    x: np.ndarray  # (B, inputs)
+    z: np.ndarray  # (B, width): the first Linear's output
+    gate: np.ndarray  # (B, width): GELU(z) = z · gate
+    hidden: np.ndarray  # (B, width)
+    logits: np.ndarray  # (B, d)
+
+
+def _forward(weights: _Weights, x: np.ndarray) -> _Layers:
+    """Linear, GELU, Linear. NumPy has no normal distribution function, so GELU takes its usual sigmoid form."""
+    z = x @ weights["w1"] + weights["b1"]
+    gate = 0.5 + 0.5 * np.tanh(0.851 * z.astype(np.float32))  # sigmoid(1.702 z), written so that it cannot overflow
+    hidden = z * gate
+    logits = hidden @ weights["w2"] + weights["b2"]
+    return _Layers(x, z, gate, hidden, logits)
+
+
+def _backward(weights: _Weights, layers: _Layers, d_logits: np.ndarray) -> _Weights:
+    """The chain rule, from the logits back to each weight. d_v is the loss's gradient with respect to v."""
+    x, z, gate, hidden, _ = layers
+    d_hidden = d_logits @ weights["w2"].T  # (B, width)
+    d_z = d_hidden * gate * (1 + 1.702 * z * (1 - gate))  # GELU's derivative, by the product rule
+    return {
+        "w1": x.T @ d_z,
+        "b1": d_z.sum(0),
+        "w2": hidden.T @ d_logits,
+        "b2": d_logits.sum(0),
+    }
+
+
+class _Adam:
+    """Adam moves each weight by its recent mean gradient over that gradient's recent size, so all learn at one pace.
+
+    The rate falls linearly to 0 over `steps`. The loss gains penalty / 2 times the squared weights.
+    """
+
+    def __init__(self, weights: _Weights, steps: int, rate: float, penalty: float) -> None:
+        self.weights = weights
+        self.steps = steps
+        self.rate = rate
+        self.penalty = penalty
+        self.done = 0
+        self.mean = {name: np.zeros_like(weight) for name, weight in weights.items()}
+        self.mean_square = {name: np.zeros_like(weight) for name, weight in weights.items()}
+
+    def step(self, gradients: _Weights) -> None:
+        """Change the weights in place."""
+        self.done += 1
+        rate = self.rate * (1 - self.done / self.steps)
+        for name, weight in self.weights.items():
+            gradient = gradients[name] + self.penalty * weight
+            mean = self.mean[name]
+            mean_square = self.mean_square[name]
+            mean += (gradient - mean) / 10  # over about the last 10 steps: β₁ = 0.9
+            mean_square += (gradient**2 - mean_square) / min(self.done, 100)  # the last 100, or all so far: β₂ = 0.99
+            weight -= rate * mean / (np.sqrt(mean_square) + 1e-8)
+
+
+def _initial_weights(inputs: int, width: int, d: int, rng: np.random.Generator) -> _Weights:
+    """The first layer is random. The second is zero, so that the logits start at zero."""
+    return {
+        "w1": rng.normal(0, inputs**-0.5, (inputs, width)).astype(np.float32),
+        "b1": np.zeros(width, np.float32),
+        "w2": np.zeros((width, d), np.float32),
+        "b2": np.zeros(d, np.float32),
+    }
+
+
+def _whitening(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A centre and a matrix, such that the columns of (x − centre) @ matrix are uncorrelated, with variance 1."""
+    centre = x.mean(0)
+    covariance = (x - centre).T @ (x - centre) / len(x)
+    variances, directions = np.linalg.eigh(covariance)
+    # Probabilities sum to 1, so some directions do not vary at all. The 1e-4 keeps their noise from being blown up.
+    return centre, directions / np.sqrt(variances + 1e-4)
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(1, keepdims=True)
+    odds = np.exp(np.maximum(shifted, -60))  # no action is ever impossible
+    return odds / odds.sum(1, keepdims=True)
+
+
+def _onehot(y: np.ndarray, d: int) -> np.ndarray:
+    return y[:, None] == np.arange(d)
+
+
+def _side_by_side(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
+    if prev is None:
+        return p
+    return np.hstack([p, prev])
+
+
+def _sum_by(group: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Add up the rows of `values` that have the same number in `group`."""
+    return np.column_stack([np.bincount(group, column) for column in values.T])
+
+
+def _renumbered(ids: np.ndarray) -> np.ndarray:
+    """0, 1, 2 and so on, in place of the distinct ids."""
+    return np.unique(ids, return_inverse=True)[1]
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The paper's part ends here. Everything below is ours.
+# ----------------------------------------------------------------------------------------------------------------------
+
+# Ours: the tuned calibrator
+
+_NETWORK_ROWS = 200_000  # more rows would only add time
+_NETWORK_STEPS = 800
+_PRECISION = 30  # of the normal prior on the network's weights
+
+
+class Calibrator:
+    """A calibrator for few rows: a parametric map of the report, and a network that corrects the map's logits.
+
+    The map can undo §4's bias and apply a temperature, and learns from a hundred rows. The network starts at zero,
+    under a penalty that holds it there until the data show what the map misses.
+    `actions` is as for MLP. plain=True gives the paper's MLP instead.
+    """
+
+    def __new__(cls, *, plain: bool = False, seed: int = 0, actions: Sequence[str] | None = None) -> Calibrator:
+        return object.__new__(_Plain if plain else cls)
+
+    def __init__(self, *, plain: bool = False, seed: int = 0, actions: Sequence[str] | None = None) -> None:
+        self.plain = plain
+        self.seed = seed
+        self.actions = _listed(actions)
+        self.uses_prev = False
+        self._weights: _Weights = {}
+
+    def fit(self, p: Any, y: Any, prev: Any = None) -> Self:
+        self.actions = _actions_of(p, self.actions)
+        self.uses_prev = prev is not None
+        p, y, prev = _examples(p, y, prev, self.actions)
+        rng = np.random.default_rng(self.seed)
+        rows = rng.permutation(len(p))[:_NETWORK_ROWS]
+        p = p[rows]
+        y = y[rows]
+        prev = _take(prev, rows)
+
+        self._weights = _fit_map(p, y, prev)
+        mapped = _mapped(self._weights, p, prev)
+        features = _features(p, prev, mapped)
+        centre = features.mean(0)
+        scale = features.std(0) + 0.01
+        self._weights |= {"centre": centre, "scale": scale}
+        self._weights |= _fit_network((features - centre) / scale, np.log(mapped), y, rng)
+        return self
+
+    def predict(self, p: Any, prev: Any = None) -> np.ndarray:
+        """The calibrated forecasts, (n, d). A single report, of shape (d,), gives a single forecast."""
+        weights = self._weights
+
+        def forecast(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
+            mapped = _mapped(weights, p, prev)
+            x = (_features(p, prev, mapped) - weights["centre"]) / weights["scale"]
+            return _softmax(np.log(mapped) + _forward(weights, x).logits)
+
+        return _checked_forecasts(self, forecast, p, prev)
+
+    def save(self, path: str | Path) -> None:
+        save(path, [self])
+
+    @staticmethod
+    def load(path: str | Path) -> Calibrator:
+        calibrators = load(path)
+        if len(calibrators) != 1:
+            raise FileError(f"{path} holds {len(calibrators)} calibrators: read them with calibrate.load()")
+        return calibrators[0]
+
+
+def _features(p: np.ndarray, prev: np.ndarray | None, mapped: np.ndarray) -> np.ndarray:
+    """What the network reads: the probabilities, their logarithms, and the map's forecast."""
+    x = _side_by_side(p, prev)
+    return np.hstack([x, np.log(x + 1e-3), mapped])
+
+
+def _fit_network(x: np.ndarray, map_logits: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> _Weights:
+    """As MLP.fit, but the forecast is softmax(the map's logits + the network's)."""
+    n, d = map_logits.shape
+    outcome = _onehot(y, d)
+    weights = {name: weight.astype(float) for name, weight in _initial_weights(x.shape[1], 64, d, rng).items()}
+    adam = _Adam(weights, _NETWORK_STEPS, rate=0.02, penalty=_PRECISION / n)
+    for _ in range(_NETWORK_STEPS):
+        batch = rng.integers(n, size=_BATCH) if n > _BATCH else np.arange(n)
+        layers = _forward(weights, x[batch])
+        d_logits = (_softmax(map_logits[batch] + layers.logits) - outcome[batch]) / len(batch)
+        adam.step(_backward(weights, layers, d_logits))
+    return weights
+
+
+# The map's parameters are one vector: these six, and then an intercept for each action.
+# With all of them at zero, the map changes nothing but reported zeros.
+_LOG_GAIN = 0  # log(1 / c)
+_ANCHORING = 1  # λ
+_LOG_POWER = 2  # log(1 / temperature)
+_PREV_POWER = 3  # the weight of log(prev) in the logits
+_SMOOTHING = 4  # how gently negative probabilities are made positive
+_ZERO_VALUE = 5  # what a reported 0 stands for
+_INTERCEPTS = 6
+
+_MAP_ENTRIES = 40_000  # rows × actions. So few parameters need no more.
+
+
+def _map_logits(theta: np.ndarray, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
+    """The map with parameters theta: invert §4's bias, then apply a temperature and weigh in prev."""
+    u = 1 / p.shape[1]
+    p = p + (p == 0) * 0.002 * np.exp(2 * theta[_ZERO_VALUE])  # a reported zero was rounded or clipped
+    deviation = p - u
+    if prev is not None:
+        deviation = deviation - theta[_ANCHORING] * (prev - u)
+    honest = u + np.exp(theta[_LOG_GAIN]) * deviation
+
+    # An inverse that overshoots gives negative values. This is max(honest, 0) with its corner rounded off,
+    # and the larger the correction, the rounder.
+    radius = 0.02 * np.hypot(theta[_LOG_GAIN], theta[_ANCHORING]) * np.exp(3 * theta[_SMOOTHING])
+    positive = (honest + np.sqrt(honest**2 + radius**2)) / 2
+
+    logits = np.exp(theta[_LOG_POWER]) * np.log(positive + 1e-12) + theta[_INTERCEPTS:] / 2
+    if prev is not None:
+        logits = logits + theta[_PREV_POWER] * np.log(prev + 1e-3)
+    return logits
+
+
+def _mapped(weights: _Weights, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
+    """The map's forecast: the weighted mean over its fitted models. Files store their thetas under "knobs"."""
+    forecast = np.zeros(p.shape)
+    for share, theta in zip(weights["shares"], weights["knobs"], strict=True):
+        forecast += share * _softmax(_map_logits(theta, p, prev))
+    return forecast
+
+
+def _fit_map(p: np.ndarray, y: np.ndarray, prev: np.ndarray | None) -> _Weights:
+    """Bayesian model averaging: fit a few models, each with some of the parameters, and weigh them by evidence."""
+    d = p.shape[1]
+    rows = slice(_MAP_ENTRIES // d)
+    # Column-major arrays make the many sums over a few actions several times faster.
+    p = np.asfortranarray(p[rows])
+    outcome = np.asfortranarray(_onehot(y[rows], d))
+    if prev is not None:
+        prev = np.asfortranarray(prev[rows])
+
+    models = [
+        [_ZERO_VALUE],  # honest
+        [_ZERO_VALUE, _LOG_POWER],  # a temperature
+        [_ZERO_VALUE, _LOG_GAIN, _SMOOTHING],  # §4's c
+    ]
+    if prev is not None:
+        models += [
+            [_ZERO_VALUE, _LOG_GAIN, _SMOOTHING, _ANCHORING],  # §4's c and λ
+            [_ZERO_VALUE, _LOG_POWER, _PREV_POWER],  # the same in log space
+            [_ZERO_VALUE, _LOG_GAIN, _SMOOTHING, _ANCHORING, _LOG_POWER, _PREV_POWER],  # both
+        ]
+    fits = [_fit_model(free, p, outcome, prev) for free in models]
+    best = models[np.argmax([fit.log_evidence for fit in fits])]
+    fits.append(_fit_model([*best, *range(_INTERCEPTS, _INTERCEPTS + d)], p, outcome, prev))
+
+    thetas = np.array([fit.theta for fit in fits])
+    shares = _softmax(np.array([[fit.log_evidence for fit in fits]]))[0]
+    return {"knobs": thetas[shares > 1e-3], "shares": shares[shares > 1e-3]}
+
+
+class _Fit(NamedTuple):
+    theta: np.ndarray
+    log_evidence: float
+
+
+def _fit_model(free: list[int], p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None) -> _Fit:
+    """Gauss–Newton on the log loss, with a standard normal prior on the free parameters. The others stay at zero."""
+    axes = np.eye(_INTERCEPTS + p.shape[1])[free]  # a unit step in each free parameter
+
+    def loss(theta: np.ndarray) -> float:
+        likelihood = (_softmax(_map_logits(theta, p, prev)) * outcome).sum(1)
+        return float(theta @ theta / 2 - np.log(likelihood).sum())
+
+    theta = np.zeros(axes.shape[1])
+    current = loss(theta)
+    for _ in range(40):
+        logits = _map_logits(theta, p, prev)
+        q = _softmax(logits).T  # (d, n)
+        # The derivatives of the logits by finite differences, and from them those of log q: (free, d × n).
+        jacobian = np.array([(_map_logits(theta + 1e-7 * axis, p, prev) - logits).T for axis in axes]) / 1e-7
+        jacobian = (jacobian - (jacobian * q).sum(1, keepdims=True)).reshape(len(free), -1)
+        gradient = theta[free] - jacobian @ outcome.T.ravel()
+        curvature = jacobian * q.ravel() @ jacobian.T + np.eye(len(free))
+
+        step = -np.linalg.solve(curvature, gradient) @ axes
+        step /= max(1, np.abs(step).max())
+        while (tried := loss(theta + step)) > current and np.abs(step).max() > 1e-8:
+            step /= 2
+        theta = theta + step
+        gained = current - tried
+        current = tried
+        if gained < 0.01:
+            break
+    # Laplace's approximation, less half a nat for each parameter to favour the simple models.
+    return _Fit(theta, -current - np.linalg.slogdet(curvature)[1] / 2 - len(free) / 2)
+
+
+# Ours: the noise floor of the binned loss
 
 
 def calibration_floor(p: Any, prev: Any = None, bins: int = 10, rng: np.random.Generator | int | None = 0) -> float:
     """The loss that perfect calibration would show on this sample: outcomes are redrawn from p itself."""
     p, prev = _reports(p, prev)
-    rng, cell, below = np.random.default_rng(rng), _cells(p, prev, bins), p.cumsum(1)[:, :-1]
-    redraws = np.clip(100_000 // len(p), 2, 100)  # a large sample needs few
-    return float(np.mean([_binned_loss(p, (rng.random((len(p), 1)) >= below).sum(1), cell) for _ in range(redraws)]))
+    kept = _kept(p, prev)
+    p = p[kept]
+    cell = _cells(p, _take(prev, kept), bins)
+    rng = np.random.default_rng(rng)
+    thresholds = p.cumsum(1)[:, :-1]
+    losses = []
+    for _ in range(np.clip(100_000 // len(p), 2, 100)):  # a large sample needs few redraws
+        y = (rng.random((len(p), 1)) >= thresholds).sum(1)
+        losses.append(_binned_loss(p, y, cell))
+    return float(np.mean(losses))
 
 
-def _cells(p: np.ndarray, prev: np.ndarray | None, bins: int) -> np.ndarray:
-    """Number the occupied cells only: there are bins^actions possible ones."""
-    if not 1 <= bins <= 10_000:
-        raise ValueError(f"{bins} bins is out of range: use 1 to 10,000")
-    cell = np.zeros(len(p), np.int64)
-    for column in (*p.T, *(() if prev is None else prev.T)):
-        if cell.max() > 2**48:
-            cell = np.unique(cell, return_inverse=True)[1]
-        # 0.7 is stored a little below 0.7, and still belongs to the bin that starts there.
-        cell = cell * bins + np.minimum((column * bins + 1e-7 * max(bins, 10)).astype(int), bins - 1)
-    return np.unique(cell, return_inverse=True)[1]
+# Ours: an estimate of §4's c and λ
 
-
-def _binned_loss(p: np.ndarray, y: np.ndarray, cell: np.ndarray) -> float:
-    gaps = np.array([np.bincount(cell, column - (y == action)) for action, column in enumerate(p.T)])
-    return float(np.linalg.norm(gaps, axis=0).sum() / len(p))
+_Z90 = 1.6449  # 90% of a normal distribution lies within this many standard deviations
 
 
 @dataclass(frozen=True)
@@ -72,270 +456,295 @@ class Bias:
         return math.isfinite(self.confidence_ci[1])
 
 
-def estimate_bias(p: Any, y: Any, prev: Any = None) -> Bias:
+def estimate_bias(p: Any, y: Any, prev: Any = None, *, groups: Any = None) -> Bias:
     """Fit report = u + c (honest − u) + λ (prev − u), given that the honest forecast is calibrated.
 
-    Then E[onehot(y) − u] = (report − u) / c − (prev − u) λ / c, which is a linear regression.
+    Then E[onehot(y) − u] = β₀ (report − u) + β₁ (prev − u), a linear regression with c = 1 / β₀ and λ = −β₁ / β₀.
+    `groups` has an id for each row. Rows that share one, such as a question, are not taken to be independent.
     """
-    p, prev = _reports(p, prev)
-    u = 1 / p.shape[1]
-    x = np.stack([p] if prev is None else [p, prev], axis=2) - u  # (n, actions, 1 or 2)
-    outcome = (_labels(y, p)[:, None] == np.arange(p.shape[1])) - u
-    gram = np.einsum("nai,naj->ij", x, x)
+    group = _groups(groups, p, prev)
+    p, y, prev = _examples(p, y, prev)
+    n, d = p.shape
+    x = _side_by_side(p, prev).reshape(n, -1, d) - 1 / d  # (n, 1 or 2 regressors, d)
+    outcome = _onehot(y, d) - 1 / d  # (n, d)
+    gram = np.einsum("nia,nja->ij", x, x)
     inverse = np.linalg.pinv(gram)
-    beta = inverse @ np.einsum("nai,na->i", x, outcome)
-    influence = np.einsum("nai,na->ni", x, outcome - x @ beta) @ inverse  # a row's actions are not independent
+    beta = inverse @ np.einsum("nia,na->i", x, outcome)
+
+    # The cluster-robust (sandwich) covariance of beta: add up how far each group moves the estimate.
+    residual = outcome - beta @ x  # (n, d)
+    influence = _sum_by(group, np.einsum("nia,na->ni", x, residual)) @ inverse  # (groups, regressors)
     covariance = influence.T @ influence
-    if np.linalg.eigvalsh(gram)[0] < 1e-10 * len(p) or len(p) < 10:
+    collinear = np.linalg.eigvalsh(gram)[0] < 1e-10 * n
+    if collinear or len(influence) < 10:
         covariance = np.full_like(covariance, math.inf)
-    c, c_ci = _fieller(1, beta[0], 0, 0, covariance[0, 0])
+
     clipped = bool((p.min(1) == 0).mean() > 0.01)
+    c, c_ci = _fieller(1, beta[0], var_a=0, cov=0, var_b=covariance[0, 0])
     if prev is None:
         return Bias(c, c_ci, None, None, clipped)
-    return Bias(c, c_ci, *_fieller(-beta[1], beta[0], covariance[1, 1], -covariance[0, 1], covariance[0, 0]), clipped)
+    anchoring, anchoring_ci = _fieller(
+        -beta[1], beta[0], var_a=covariance[1, 1], cov=-covariance[0, 1], var_b=covariance[0, 0]
+    )
+    return Bias(c, c_ci, anchoring, anchoring_ci, clipped)
 
 
 def _fieller(a: float, b: float, var_a: float, cov: float, var_b: float) -> tuple[float, tuple[float, float]]:
     """The ratio a / b, and Fieller's interval: every r for which a − r b could be zero."""
-    ratio, square = float(a / b) if b else math.nan, b * b - _Z90**2 * var_b
-    if square <= 0:
+    ratio = float(a / b) if b else math.nan
+    # (a − r b)² ≤ z² Var(a − r b) is a quadratic in r, and the interval lies between its roots.
+    quadratic = b * b - _Z90**2 * var_b
+    if quadratic <= 0:  # b itself could be zero
         return ratio, (-math.inf, math.inf)
-    middle = (a * b - _Z90**2 * cov) / square
-    reach = math.sqrt(max(middle**2 - (a * a - _Z90**2 * var_a) / square, 0))
-    return ratio, (float(middle - reach), float(middle + reach))
+    linear = a * b - _Z90**2 * cov
+    constant = a * a - _Z90**2 * var_a
+    middle = linear / quadratic
+    half_width = math.sqrt(max(middle**2 - constant / quadratic, 0))
+    return ratio, (float(middle - half_width), float(middle + half_width))
 
 
-class Calibrator:
-    """An MLP with one hidden layer, fitted by log loss, that corrects a small map of the report.
+# Ours: files
 
-    The small map undoes §4's bias and applies a temperature, and learns from a hundred rows. The MLP
-    adds to its logits under a penalty that holds it at zero until the data show what the map misses.
-    plain=True gives the paper's MLP: raw probabilities in, no small map, no penalty.
-    `actions` may name the columns of p, and is saved with the weights.
-    """
-
-    def __init__(self, *, plain: bool = False, seed: int = 0, actions: Sequence[str] | None = None) -> None:
-        self.plain, self.seed, self.actions = plain, seed, None if actions is None else list(actions)
-        self._weights: dict[str, np.ndarray] = {}
-        self.uses_prev = False
-
-    def fit(self, p: Any, y: Any, prev: Any = None) -> Calibrator:
-        p, prev = _reports(p, prev)
-        y, rng = _labels(y, p), np.random.default_rng(self.seed)
-        rows = rng.permutation(len(p))[:_MLP_ROWS]
-        p, y, prev = p[rows], y[rows], None if prev is None else prev[rows]
-        self.uses_prev = prev is not None
-        self._weights = {} if self.plain else _fit_small_map(p, y, prev)
-        features, skip = self._inputs(p, prev)
-        if self.plain:  # with no penalty, only stopping early guards the fit
-            centre, scale = np.zeros(()), np.ones(())
-            width, steps, penalty = 16 * p.shape[1], min(_STEPS, 20 + len(p) // 5), 0.0
-        else:
-            centre, scale = features.mean(0), features.std(0) + 0.01
-            width, steps, penalty = 64, _STEPS, _PENALTY / len(p)
-        self._weights |= {"centre": centre, "scale": scale}
-        self._weights |= _fit_mlp((features - centre) / scale, skip, y, width, steps, penalty, rng)
-        return self
-
-    def predict(self, p: Any, prev: Any = None) -> np.ndarray:
-        """The calibrated forecasts. A single report, of shape (actions,), gives a single forecast."""
-        if not self._weights:
-            raise ValueError("this calibrator is not fitted: call fit() or load() first")
-        if (prev is not None) != self.uses_prev:
-            raise ValueError(f"this calibrator was fitted {'with prev: pass it' if self.uses_prev else 'without prev'}")
-        w, single = self._weights, _array(p).ndim == 1
-        p, prev = _reports(p, prev)
-        if p.shape[1] != len(w["b2"]):
-            raise ValueError(f"p has {p.shape[1]} actions: this calibrator was fitted on {len(w['b2'])}")
-        forecast = np.empty(p.shape)
-        for start in range(0, len(p), 1024):  # a block at a time, so that the hidden layer stays in the cache
-            rows = slice(start, start + 1024)
-            x, skip = self._inputs(p[rows], None if prev is None else prev[rows])
-            hidden = _gelu((x - w["centre"]) / w["scale"] @ w["w1"] + w["b1"])[0]
-            forecast[rows] = _softmax(skip + hidden @ w["w2"] + w["b2"])
-        return forecast[0] if single else forecast
-
-    def _inputs(self, p: np.ndarray, prev: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """The MLP's features, and the logits that it adds to."""
-        x = p if prev is None else np.hstack([p, prev])
-        if self.plain:
-            return x, np.zeros(p.shape)
-        settings = zip(self._weights["shares"], self._weights["knobs"], strict=True)
-        mapped = np.sum([share * _softmax(_small_map(knobs, p, prev)) for share, knobs in settings], 0)
-        return np.hstack([x, np.log(x + 1e-3), mapped]), np.log(mapped)
-
-    def save(self, path: str | Path) -> None:
-        save(path, [self])
-
-    @staticmethod
-    def load(path: str | Path) -> Calibrator:
-        calibrators = load(path)
-        if len(calibrators) != 1:
-            raise ValueError(f"{path} holds {len(calibrators)} calibrators: read them with calibrate.load()")
-        return calibrators[0]
+_FORMAT = 1
 
 
-# The small map's knobs, followed by one offset for each action. At zero they change nothing but exact zeros.
-_GAIN, _ANCHOR, _SHARPNESS, _ECHO, _SOFTNESS, _FILL, _OFFSETS = range(7)
-_MAP_ENTRIES, _MLP_ROWS = 40_000, 200_000  # more data would only add time
-_STEPS = 800
-_PENALTY = 30  # the precision of a normal prior on the MLP's weights
+class FileError(ValueError):
+    """A file that does not hold the calibrators that were asked for."""
 
 
-def _small_map(knobs: np.ndarray, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
-    """Logits: invert §4's bias (gain = −log c, anchor = λ), then reweigh the result and prev in log space."""
-    gain, anchor, sharpness, echo, softness, fill = knobs[:_OFFSETS]
-    u = 1 / p.shape[1]
-    p = p + (p == 0) * 0.002 * np.exp(2 * fill)  # a reported zero was rounded or clipped
-    honest = u + np.exp(gain) * (p - u - (0 if prev is None else anchor * (prev - u)))
-    # An inverse that overshoots gives negative values. They bend to positive ones, as gently as it is unsure.
-    bend = 0.02 * np.hypot(gain, anchor) * np.exp(3 * softness)
-    logits = np.exp(sharpness) * np.log((honest + np.sqrt(honest**2 + bend**2)) / 2 + 1e-12) + knobs[_OFFSETS:] / 2
-    return logits if prev is None else logits + echo * np.log(prev + 1e-3)
-
-
-def _fit_small_map(p: np.ndarray, y: np.ndarray, prev: np.ndarray | None) -> dict[str, np.ndarray]:
-    """Fit a few sets of knobs, and give each setting a share of the forecast by its evidence."""
-    rows = _MAP_ENTRIES // p.shape[1]
-    # Column-major arrays make the many sums over a few actions several times faster.
-    p, y, prev = np.asfortranarray(p[:rows]), y[:rows], None if prev is None else np.asfortranarray(prev[:rows])
-    sets = [[], [_SHARPNESS], [_GAIN, _SOFTNESS]]
-    if prev is not None:
-        sets += [[_GAIN, _ANCHOR, _SOFTNESS], [_SHARPNESS, _ECHO], [_GAIN, _ANCHOR, _SOFTNESS, _SHARPNESS, _ECHO]]
-    fits = [_fit_knobs([*free, _FILL], p, y, prev) for free in sets]
-    best = sets[np.argmax([evidence for _, evidence in fits])]
-    fits.append(_fit_knobs([*best, _FILL, *range(_OFFSETS, _OFFSETS + p.shape[1])], p, y, prev))
-    knobs, evidence = map(np.array, zip(*fits, strict=True))
-    shares = _softmax(evidence[None])[0]
-    return {"knobs": knobs[shares > 1e-3], "shares": shares[shares > 1e-3]}
-
-
-def _fit_knobs(free: list[int], p: np.ndarray, y: np.ndarray, prev: np.ndarray | None) -> tuple[np.ndarray, float]:
-    """Gauss–Newton on the log loss, with a standard normal prior on each free knob.
-
-    Also gives the log evidence: Laplace's approximation, less half a nat a knob to favour the simple sets.
-    """
-    onehot = np.asfortranarray(y[:, None] == np.arange(p.shape[1]))
-    axes = np.eye(_OFFSETS + p.shape[1])[free]
-
-    def loss(knobs: np.ndarray) -> float:
-        return float(knobs @ knobs / 2 - np.log((_softmax(_small_map(knobs, p, prev)) * onehot).sum(1)).sum())
-
-    knobs, best = 0 * axes[0], loss(0 * axes[0])
-    for _ in range(40):
-        logits = _small_map(knobs, p, prev)
-        q = _softmax(logits).T  # (actions, n)
-        slope = np.array([(_small_map(knobs + 1e-7 * axis, p, prev) - logits).T for axis in axes]) / 1e-7
-        slope = (slope - (slope * q).sum(1, keepdims=True)).reshape(len(free), -1)  # of log q
-        curvature = slope * q.ravel() @ slope.T + np.eye(len(free))
-        step = np.linalg.solve(curvature, slope @ onehot.T.ravel() - knobs[free]) @ axes
-        step /= max(1, np.abs(step).max())
-        while (tried := loss(knobs + step)) > best and np.abs(step).max() > 1e-8:
-            step /= 2
-        knobs, best, gained = knobs + step, tried, best - tried
-        if gained < 0.01:
-            break
-    return knobs, -best - (np.linalg.slogdet(curvature)[1] + len(free)) / 2
-
-
-def _fit_mlp(
-    x: np.ndarray, skip: np.ndarray, y: np.ndarray, width: int, steps: int, penalty: float, rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    """Adam on the log loss of softmax(skip + MLP(x)), plus penalty / 2 times the squared weights."""
-    (n, features), actions = x.shape, skip.shape[1]
-    w = {
-        "w1": rng.normal(0, features**-0.5, (features, width)),
-        "b1": np.zeros(width),
-        "w2": np.zeros((width, actions)),
-        "b2": np.zeros(actions),
-    }
-    mean, square = {name: 0 * w[name] for name in w}, {name: 0 * w[name] for name in w}
-    for step in range(1, steps + 1):
-        rows = rng.integers(n, size=256) if n > 256 else np.arange(n)
-        hidden, slope = _gelu(x[rows] @ w["w1"] + w["b1"])
-        error = _softmax(skip[rows] + hidden @ w["w2"] + w["b2"]) - (y[rows, None] == np.arange(actions))
-        error /= len(rows)
-        back = error @ w["w2"].T * slope
-        gradients = {"w1": x[rows].T @ back, "b1": back.sum(0), "w2": hidden.T @ error, "b2": error.sum(0)}
-        for name, gradient in gradients.items():
-            gradient += penalty * w[name]
-            mean[name] += 0.1 * (gradient - mean[name])
-            square[name] += (gradient**2 - square[name]) / min(step, 100)
-            w[name] -= 0.02 * (1 - step / steps) * mean[name] / (np.sqrt(square[name]) + 1e-8)
-    return w
-
-
-def _gelu(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """GELU in its sigmoid form, and its derivative."""
-    gate = 0.5 + 0.5 * np.tanh(0.851 * x.astype(np.float32))
-    return x * gate, gate * (1 + 1.702 * x * (1 - gate))
-
-
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp((logits - logits.max(1, keepdims=True)).clip(-60))  # no action is ever impossible
-    return weights / weights.sum(1, keepdims=True)
-
-
-def save(path: str | Path, calibrators: Sequence[Calibrator]) -> None:
+def save(path: str | Path, calibrators: Sequence[MLP | Calibrator]) -> None:
     """Write fitted calibrators, such as one for each round, to one JSON file."""
-    if not all(c._weights for c in calibrators):
-        raise ValueError("a calibrator is not fitted: call fit() before saving")
-    entries = [
-        {"plain": c.plain, "seed": c.seed, "actions": c.actions, "uses_prev": c.uses_prev, "weights": c._weights}
-        for c in calibrators
-    ]
-    draft = Path(f"{path}.{os.getpid()}.tmp")
-    draft.write_text(json.dumps({"format": _FORMAT, "calibrators": entries}, default=np.ndarray.tolist), "utf-8")
+    entries = []
+    for calibrator in calibrators:
+        if not calibrator._weights:
+            raise ValueError("a calibrator is not fitted: call fit() before saving")
+        # The format gives every network a centre and a scale for its inputs. The paper's MLP reads them as they are.
+        weights = {"centre": 0.0, "scale": 1.0} | {name: w.tolist() for name, w in calibrator._weights.items()}
+        entries.append(
+            {
+                "plain": isinstance(calibrator, MLP),
+                "seed": calibrator.seed,
+                "actions": calibrator.actions,
+                "uses_prev": calibrator.uses_prev,
+                "weights": weights,
+            }
+        )
+    draft = Path(f"{path}.{os.getpid()}.tmp")  # an interrupted write leaves the old file whole
+    draft.write_text(json.dumps({"format": _FORMAT, "calibrators": entries}), "utf-8")
     draft.replace(path)
 
 
 def load(path: str | Path) -> list[Calibrator]:
-    """Read what save() wrote."""
-    calibrators = []
+    """Read what save() wrote. A stored MLP comes back as an MLP that is also a Calibrator, with plain=True."""
     try:
         stored = json.loads(Path(path).read_text("utf-8-sig"))
         if stored["format"] != _FORMAT:
             raise ValueError(f"it has format {stored['format']}, which needs a newer collabgap")
-        for entry in stored["calibrators"]:
-            c = Calibrator(plain=entry["plain"], seed=entry["seed"], actions=entry["actions"])
-            c.uses_prev, c._weights = entry["uses_prev"], {k: np.array(w, float) for k, w in entry["weights"].items()}
-            uniform = np.ones_like(c._weights["b2"]) / len(c._weights["b2"])
-            _forecasts(c.predict(uniform, uniform if c.uses_prev else None), "its output")
-            calibrators.append(c)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is not a readable calibrator file ({error}): restore it, or fit again") from None
-    return calibrators
+        return [_restored(entry) for entry in stored["calibrators"]]
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+        reason = str(error)[:200]
+        raise FileError(f"{path} is not a readable calibrator file ({reason}): restore it, or fit again") from None
 
 
-def _array(x: Any) -> np.ndarray:
-    return np.asarray(x.detach().cpu().double() if hasattr(x, "detach") else x, float)
+def _restored(entry: dict[str, Any]) -> Calibrator:
+    calibrator = Calibrator(plain=entry["plain"], seed=entry["seed"], actions=entry["actions"])
+    calibrator.uses_prev = entry["uses_prev"]
+    calibrator._weights = {name: np.array(weight, float) for name, weight in entry["weights"].items()}
+    # One forecast shows whether the weights are all there and fit together.
+    d = len(calibrator._weights["b2"])
+    uniform = np.full(d, 1 / d)
+    forecast = calibrator.predict(uniform, uniform if calibrator.uses_prev else None)
+    if not np.isfinite(forecast).all():
+        raise ValueError("its forecasts are not numbers")
+    return calibrator
 
 
-def _forecasts(x: Any, name: str) -> np.ndarray:
-    p = np.atleast_2d(_array(x))
-    if p.ndim != 2 or p.shape[1] < 2 or not len(p):
-        raise ValueError(f"{name} has shape {p.shape}: give (rows, actions), with two or more actions")
-    total = p @ np.ones(p.shape[1])
-    bad = (p < 0).any(1) | ~(np.abs(total - 1) <= 0.1)
-    if bad.any():
-        raise ValueError(
-            f"row {bad.argmax()} of {name} is {p[bad.argmax()].tolist()}: give probabilities that sum to 1"
-        )
-    return p / total[:, None]
+class _Plain(MLP, Calibrator):
+    """What Calibrator(plain=True) gives: MLP's fit and predict, with Calibrator's arguments, save and load."""
+
+    __init__ = Calibrator.__init__
 
 
-def _reports(p: Any, prev: Any) -> tuple[np.ndarray, Any]:
-    p, prev = _forecasts(p, "p"), None if prev is None else _forecasts(prev, "prev")
-    if prev is not None and prev.shape != p.shape:
-        raise ValueError(f"prev has shape {prev.shape}: give it p's shape, {p.shape}")
+# Ours: reading and checking the arguments
+
+_SUM_TOLERANCE = 0.1 + 1e-6  # with room for float32's rounding, so that sums of 0.9 and 1.1 pass
+
+
+def _checked_forecasts(
+    calibrator: MLP | Calibrator, forecast: Callable[[np.ndarray, Any], np.ndarray], p: Any, prev: Any
+) -> np.ndarray:
+    """forecast(p, prev), after checking that they suit the calibrator. Lost rows stay NaN."""
+    if not calibrator._weights:
+        raise ValueError("this calibrator is not fitted: call fit() or load() first")
+    if calibrator.uses_prev and prev is None:
+        raise ValueError("this calibrator was fitted with prev: pass it")
+    if not calibrator.uses_prev and prev is not None:
+        raise ValueError("this calibrator was fitted without prev: leave it out")
+    shape = _numbers(p, "p", calibrator.actions).shape
+    p, prev = _reports(p, prev, calibrator.actions)
+    d = len(calibrator._weights["b2"])
+    if p.shape[1] != d:
+        raise ValueError(f"p has {p.shape[1]} actions: this calibrator was fitted on {d}")
+
+    forecasts = np.full(p.shape, np.nan)
+    kept = np.flatnonzero(~_lost(p, prev))
+    for start in range(0, len(kept), 1024):  # a block at a time, so that the hidden layer stays in the CPU's cache
+        rows = kept[start : start + 1024]
+        forecasts[rows] = forecast(p[rows], _take(prev, rows))
+    return forecasts.reshape(shape)
+
+
+def _examples(p: Any, y: Any, prev: Any, actions: list[str] | None = None) -> tuple[np.ndarray, np.ndarray, Any]:
+    """p, y and prev as checked arrays, without the lost rows."""
+    actions = _actions_of(p, actions)
+    p, prev = _reports(p, prev, actions)
+    kept = _kept(p, prev)
+    y = _labels(y, kept, p.shape[1], actions)
+    return p[kept], y, _take(prev, kept)
+
+
+def _reports(p: Any, prev: Any, actions: list[str] | None = None) -> tuple[np.ndarray, Any]:
+    """p and prev as checked arrays of one shape."""
+    actions = _actions_of(p, actions)
+    p = _probabilities(p, "p", actions)
+    if actions is not None and len(actions) != p.shape[1]:
+        raise ValueError(f"p has {p.shape[1]} actions, and there are {len(actions)} names: {reprlib.repr(actions)}")
+    if prev is not None:
+        prev = _probabilities(prev, "prev", actions)
+        if prev.shape != p.shape:
+            raise ValueError(f"prev has shape {prev.shape}: give it p's shape, {p.shape}")
     return p, prev
 
 
-def _labels(y: Any, p: np.ndarray) -> np.ndarray:
-    y = _array(y)
-    if y.shape != (len(p),):
-        raise ValueError(f"y has shape {y.shape}: give one label for each of the {len(p)} rows of p")
-    bad = ~np.isin(y, np.arange(p.shape[1]))
+def _probabilities(x: Any, name: str, actions: list[str] | None) -> np.ndarray:
+    """(n, d), with each row scaled to a sum of 1, or all NaN."""
+    given = _numbers(x, name, actions)
+    p = np.atleast_2d(given)
+    if p.ndim != 2 or not p.size:
+        raise ValueError(f"{name} has shape {given.shape}: give (rows, actions), with two or more actions")
+    total = p @ np.ones(p.shape[1])
+    good = (p >= 0).all(1) & (np.abs(total - 1) <= _SUM_TOLERANCE)
+    bad = ~good & ~np.isnan(p).all(1)
+    mend = f"for binary forecasts, pass np.column_stack([1 - {name}, {name}])"
+    if p.shape[1] == 1:
+        raise ValueError(f"{name} has only one column: {mend}")
+    if given.ndim == 1 and bad.any():
+        raise ValueError(f"{name} is {given.size:,} numbers that are not one forecast (sum {total[0]:g}): {mend}")
     if bad.any():
-        raise ValueError(f"row {bad.argmax()} of y is {y[bad.argmax()]:g}: give an index from 0 to {p.shape[1] - 1}")
-    return y.astype(int)
+        row = bad.argmax()
+        values = reprlib.repr(p[row].tolist())
+        raise ValueError(f"row {row} of {name} is {values}, with sum {total[row]:g}: give probabilities that sum to 1")
+    return p / total[:, None]
+
+
+def _labels(y: Any, kept: np.ndarray, d: int, actions: list[str] | None) -> np.ndarray:
+    """The kept rows' labels, as indices. Text is an action's name, and a number is an index."""
+    y = _array(y)
+    if y.shape != kept.shape:
+        raise ValueError(f"y has shape {y.shape}: give one label for each of the {len(kept)} rows of p")
+    if y.dtype.kind in "biuf":
+        index = y.astype(float)
+    else:
+        # Later entries win: an action's name before the index that it happens to spell.
+        known: dict[Any, int] = {str(i): i for i in range(d)} | {i: i for i in range(d)}
+        known |= {_folded(action): i for i, action in enumerate(actions or [])}
+        known |= {action: i for i, action in enumerate(actions or []) if isinstance(action, str)}
+        index = np.array([known.get(label, known.get(_folded(label), -1)) for label in y.tolist()])
+    bad = kept & ~np.isin(index, np.arange(d))
+    if bad.any():
+        row = bad.argmax()
+        names = f"one of {reprlib.repr(actions)}" if actions else "name the actions"
+        label = reprlib.repr(y.tolist()[row])
+        raise ValueError(f"row {row} of y is {label}: give an index from 0 to {d - 1}, or {names}")
+    return index[kept].astype(int)
+
+
+def _groups(groups: Any, p: Any, prev: Any, actions: list[str] | None = None) -> np.ndarray:
+    """The kept rows' groups, numbered from 0. Without `groups`, each row is a group of its own."""
+    kept = _kept(*_reports(p, prev, actions))
+    if groups is None:
+        return np.arange(kept.sum())
+    ids = _array(groups)
+    if ids.shape != kept.shape:
+        raise ValueError(f"groups has shape {ids.shape}: give one id for each of the {len(kept)} rows of p")
+    if ids.dtype == object:  # ids of mixed types cannot be sorted
+        ids = ids.astype(str)
+    return _renumbered(ids[kept])
+
+
+def _lost(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
+    if prev is None:
+        return np.isnan(p[:, 0])
+    return np.isnan(p[:, 0]) | np.isnan(prev[:, 0])
+
+
+def _kept(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
+    kept = ~_lost(p, prev)
+    if not kept.any():
+        raise ValueError(f"all {len(p)} rows are NaN in p or prev: give at least one row of probabilities")
+    return kept
+
+
+def _take(prev: np.ndarray | None, rows: np.ndarray) -> np.ndarray | None:
+    return None if prev is None else prev[rows]
+
+
+def _array(x: Any) -> np.ndarray:
+    if hasattr(x, "detach"):  # a torch tensor, on any device
+        x = x.detach().cpu()
+        if x.is_floating_point():
+            x = x.double()
+    return np.asarray(x)
+
+
+def _numbers(x: Any, name: str, actions: list[str] | None) -> np.ndarray:
+    """x as floats. A table's columns are put in the order of `actions`."""
+    columns = _columns(x)
+    if columns is not None and actions is not None:
+        by_name = dict(zip(_stems(columns), columns, strict=True))
+        if sorted(_stems(columns)) != sorted(set(_stems(actions))):
+            found = reprlib.repr(columns)
+            raise ValueError(f"{name} has the columns {found}: name them {reprlib.repr(actions)}, or pass an array")
+        columns = [by_name[stem] for stem in _stems(actions)]
+    try:
+        if columns is not None:
+            x = np.stack([_array(x[column]) for column in columns], axis=-1)
+        return _array(x).astype(float, copy=False)
+    except (ValueError, TypeError):
+        raise ValueError(f"{name} is {reprlib.repr(x)}: give rows of numbers, all of one length") from None
+
+
+def _columns(x: Any) -> list[Any] | None:
+    """The column names of a data frame, or of a dict of columns. None for anything else."""
+    if hasattr(x, "columns"):
+        columns = list(x.columns)
+    elif hasattr(x, "keys"):
+        columns = list(x.keys())
+    else:
+        return None
+    if columns == list(range(len(columns))) and not isinstance(x, dict):  # a data frame that was never given names
+        return None
+    return columns
+
+
+def _actions_of(p: Any, actions: list[str] | None) -> list[str] | None:
+    """The actions as given, or else as a table's columns name them."""
+    columns = _columns(p)
+    if actions is None and columns is not None:
+        return [str(column).removeprefix("p_") for column in columns]
+    return actions
+
+
+def _stems(names: list[Any]) -> list[str]:
+    """Names without letter case or a prefix that all share, so that p_yes and prev_yes both match Yes."""
+    folded = [_folded(name) for name in names]
+    prefix_length = os.path.commonprefix(folded).rfind("_") + 1
+    return [name[prefix_length:] for name in folded]
+
+
+def _folded(name: Any) -> str:
+    return str(name).strip().casefold()
+
+
+def _listed(actions: Sequence[str] | None) -> list[str] | None:
+    return None if actions is None else list(actions)
