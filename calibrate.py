@@ -228,13 +228,14 @@ def _renumbered(ids: np.ndarray) -> np.ndarray:
 _NETWORK_ROWS = 200_000  # more rows would only add time
 _NETWORK_STEPS = 800
 _PRECISION = 30  # of the normal prior on the network's weights
+_Z90 = 1.6449  # 90% of a normal distribution lies within this many standard deviations
 
 
 class Calibrator:
     """A calibrator for few rows: a parametric map of the report, and a network that corrects the map's logits.
 
-    The map can undo §4's bias and apply a temperature, and learns from a hundred rows. The network starts at zero,
-    under a penalty that holds it there until the data show what the map misses.
+    The map can undo §4's bias and apply a temperature, and learns from a hundred rows. The network learns what the
+    map misses, and is kept only as far as held-out rows support it.
     `actions` is as for MLP. plain=True gives the paper's MLP instead.
     """
 
@@ -248,23 +249,26 @@ class Calibrator:
         self.uses_prev = False
         self._weights: _Weights = {}
 
-    def fit(self, p: Any, y: Any, prev: Any = None) -> Self:
+    def fit(self, p: Any, y: Any, prev: Any = None, *, groups: Any = None) -> Self:
+        """`groups` has an id for each row. Rows that share one, such as a question, are not taken to be independent."""
         self.actions = _actions_of(p, self.actions)
         self.uses_prev = prev is not None
+        group = _groups(groups, p, prev, self.actions)
         p, y, prev = _examples(p, y, prev, self.actions)
         rng = np.random.default_rng(self.seed)
         rows = rng.permutation(len(p))[:_NETWORK_ROWS]
         p = p[rows]
-        y = y[rows]
         prev = _take(prev, rows)
+        outcome = _onehot(y[rows], p.shape[1])
+        group = _renumbered(group[rows])
 
-        self._weights = _fit_map(p, y, prev)
-        mapped = _mapped(self._weights, p, prev)
+        weights = _fit_map(p, outcome, prev, group)
+        mapped = _mapped(weights, p, prev)
         features = _features(p, prev, mapped)
-        centre = features.mean(0)
-        scale = features.std(0) + 0.01
-        self._weights |= {"centre": centre, "scale": scale}
-        self._weights |= _fit_network((features - centre) / scale, np.log(mapped), y, rng)
+        weights["centre"] = features.mean(0)
+        weights["scale"] = features.std(0) + 0.01
+        x = (features - weights["centre"]) / weights["scale"]
+        self._weights = weights | _supported_network(x.astype(np.float32), np.log(mapped), outcome, group, rng)
         return self
 
     def predict(self, p: Any, prev: Any = None) -> np.ndarray:
@@ -295,18 +299,50 @@ def _features(p: np.ndarray, prev: np.ndarray | None, mapped: np.ndarray) -> np.
     return np.hstack([x, np.log(x + 1e-3), mapped])
 
 
-def _fit_network(x: np.ndarray, map_logits: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> _Weights:
+def _supported_network(
+    x: np.ndarray, map_logits: np.ndarray, outcome: np.ndarray, group: np.ndarray, rng: np.random.Generator
+) -> _Weights:
+    """The network, with its output scaled by the share of it that held-out rows support.
+
+    With many actions it has thousands of weights, and would memorise its rows. So a trial network is fitted on three
+    quarters of the groups. The share is the one whose gain on the other quarter has the highest lower bound.
+    """
+    held = rng.permutation(group.max() + 1)[group] % 4 == 3
+    weights = _fit_network(x[~held], map_logits[~held], outcome[~held], rng)
+    correction = _forward(weights, x[held]).logits
+
+    def lower_bound(share: float) -> float:
+        before = _log_losses(map_logits[held], outcome[held])
+        after = _log_losses(map_logits[held] + share * correction, outcome[held])
+        gain = np.bincount(group[held], before - after)  # of each group
+        standard_error = np.linalg.norm(gain)  # of their sum, if the network were of no use
+        return gain.sum() - _Z90 * standard_error
+
+    share = max([0, 0.25, 0.5, 0.75, 1], key=lower_bound)
+    if share > 0:
+        weights = _fit_network(x, map_logits, outcome, rng)
+    weights["w2"] *= share
+    weights["b2"] *= share
+    return weights
+
+
+def _fit_network(x: np.ndarray, map_logits: np.ndarray, outcome: np.ndarray, rng: np.random.Generator) -> _Weights:
     """As MLP.fit, but the forecast is softmax(the map's logits + the network's)."""
-    n, d = map_logits.shape
-    outcome = _onehot(y, d)
-    weights = {name: weight.astype(float) for name, weight in _initial_weights(x.shape[1], 64, d, rng).items()}
-    adam = _Adam(weights, _NETWORK_STEPS, rate=0.02, penalty=_PRECISION / n)
-    for _ in range(_NETWORK_STEPS):
-        batch = rng.integers(n, size=_BATCH) if n > _BATCH else np.arange(n)
+    n, d = outcome.shape
+    map_logits = map_logits.astype(np.float32)
+    weights = _initial_weights(x.shape[1], 64, d, rng)
+    steps = min(100 + n // 2, _NETWORK_STEPS)
+    adam = _Adam(weights, steps, rate=0.02, penalty=_PRECISION / n)
+    for _ in range(steps):
+        batch = rng.integers(n, size=_BATCH)
         layers = _forward(weights, x[batch])
-        d_logits = (_softmax(map_logits[batch] + layers.logits) - outcome[batch]) / len(batch)
+        d_logits = (_softmax(map_logits[batch] + layers.logits) - outcome[batch]) / _BATCH
         adam.step(_backward(weights, layers, d_logits))
     return weights
+
+
+def _log_losses(logits: np.ndarray, outcome: np.ndarray) -> np.ndarray:
+    return -np.log((_softmax(logits) * outcome).sum(1))
 
 
 # The map's parameters are one vector: these six, and then an intercept for each action.
@@ -318,8 +354,6 @@ _PREV_POWER = 3  # the weight of log(prev) in the logits
 _SMOOTHING = 4  # how gently negative probabilities are made positive
 _ZERO_VALUE = 5  # what a reported 0 stands for
 _INTERCEPTS = 6
-
-_MAP_ENTRIES = 40_000  # rows × actions. So few parameters need no more.
 
 
 def _map_logits(theta: np.ndarray, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
@@ -350,15 +384,16 @@ def _mapped(weights: _Weights, p: np.ndarray, prev: np.ndarray | None) -> np.nda
     return forecast
 
 
-def _fit_map(p: np.ndarray, y: np.ndarray, prev: np.ndarray | None) -> _Weights:
+def _fit_map(p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None, group: np.ndarray) -> _Weights:
     """Bayesian model averaging: fit a few models, each with some of the parameters, and weigh them by evidence."""
     d = p.shape[1]
-    rows = slice(_MAP_ENTRIES // d)
+    rows = slice(max(40_000 // d, 2000))  # so few parameters need no more
     # Column-major arrays make the many sums over a few actions several times faster.
     p = np.asfortranarray(p[rows])
-    outcome = np.asfortranarray(_onehot(y[rows], d))
+    outcome = np.asfortranarray(outcome[rows])
     if prev is not None:
         prev = np.asfortranarray(prev[rows])
+    row_weight = 1 / _design_effect(outcome - p, group[rows])
 
     models = [
         [_ZERO_VALUE],  # honest
@@ -371,13 +406,21 @@ def _fit_map(p: np.ndarray, y: np.ndarray, prev: np.ndarray | None) -> _Weights:
             [_ZERO_VALUE, _LOG_POWER, _PREV_POWER],  # the same in log space
             [_ZERO_VALUE, _LOG_GAIN, _SMOOTHING, _ANCHORING, _LOG_POWER, _PREV_POWER],  # both
         ]
-    fits = [_fit_model(free, p, outcome, prev) for free in models]
+    fits = [_fit_model(free, p, outcome, prev, row_weight) for free in models]
     best = models[np.argmax([fit.log_evidence for fit in fits])]
-    fits.append(_fit_model([*best, *range(_INTERCEPTS, _INTERCEPTS + d)], p, outcome, prev))
+    fits.append(_fit_model([*best, *range(_INTERCEPTS, _INTERCEPTS + d)], p, outcome, prev, row_weight))
 
     thetas = np.array([fit.theta for fit in fits])
     shares = _softmax(np.array([[fit.log_evidence for fit in fits]]))[0]
     return {"knobs": thetas[shares > 1e-3], "shares": shares[shares > 1e-3]}
+
+
+def _design_effect(error: np.ndarray, group: np.ndarray) -> float:
+    """How many rows are worth one independent row: 1 if a group's errors are unrelated, its size if they are equal."""
+    error = error - error.mean(0)
+    variance_if_independent = np.sum(error**2) + 1e-12
+    variance = np.sum(_sum_by(group, error) ** 2)
+    return max(variance / variance_if_independent, 1.0)
 
 
 class _Fit(NamedTuple):
@@ -385,26 +428,20 @@ class _Fit(NamedTuple):
     log_evidence: float
 
 
-def _fit_model(free: list[int], p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None) -> _Fit:
+def _fit_model(free: list[int], p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None, row_weight: float) -> _Fit:
     """Gauss–Newton on the log loss, with a standard normal prior on the free parameters. The others stay at zero."""
-    axes = np.eye(_INTERCEPTS + p.shape[1])[free]  # a unit step in each free parameter
 
     def loss(theta: np.ndarray) -> float:
-        likelihood = (_softmax(_map_logits(theta, p, prev)) * outcome).sum(1)
-        return float(theta @ theta / 2 - np.log(likelihood).sum())
+        return row_weight * _log_losses(_map_logits(theta, p, prev), outcome).sum() + theta @ theta / 2
 
-    theta = np.zeros(axes.shape[1])
+    theta = np.zeros(_INTERCEPTS + p.shape[1])
     current = loss(theta)
     for _ in range(40):
-        logits = _map_logits(theta, p, prev)
-        q = _softmax(logits).T  # (d, n)
-        # The derivatives of the logits by finite differences, and from them those of log q: (free, d × n).
-        jacobian = np.array([(_map_logits(theta + 1e-7 * axis, p, prev) - logits).T for axis in axes]) / 1e-7
-        jacobian = (jacobian - (jacobian * q).sum(1, keepdims=True)).reshape(len(free), -1)
-        gradient = theta[free] - jacobian @ outcome.T.ravel()
-        curvature = jacobian * q.ravel() @ jacobian.T + np.eye(len(free))
-
-        step = -np.linalg.solve(curvature, gradient) @ axes
+        gradient, curvature = _derivatives(theta, free, p, outcome, prev)
+        gradient = row_weight * gradient + theta[free]
+        curvature = row_weight * curvature + np.eye(len(free))
+        step = np.zeros_like(theta)
+        step[free] = -np.linalg.solve(curvature, gradient)
         step /= max(1, np.abs(step).max())
         while (tried := loss(theta + step)) > current and np.abs(step).max() > 1e-8:
             step /= 2
@@ -415,6 +452,32 @@ def _fit_model(free: list[int], p: np.ndarray, outcome: np.ndarray, prev: np.nda
             break
     # Laplace's approximation, less half a nat for each parameter to favour the simple models.
     return _Fit(theta, -current - np.linalg.slogdet(curvature)[1] / 2 - len(free) / 2)
+
+
+def _derivatives(
+    theta: np.ndarray, free: list[int], p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The summed log loss's gradient and Gauss–Newton curvature. Any intercepts come last in `free`, all together."""
+    logits = _map_logits(theta, p, prev)
+    q = _softmax(logits).T  # (d, n)
+    slopes = []  # of log q in each parameter but the intercepts, by finite differences
+    for parameter in free:
+        if parameter < _INTERCEPTS:
+            moved = theta.copy()
+            moved[parameter] += 1e-7
+            slope = (_map_logits(moved, p, prev) - logits).T / 1e-7  # (d, n)
+            slopes.append(slope - (slope * q).sum(0))
+    jacobian = np.reshape(slopes, (len(slopes), -1))  # (parameters, d × n)
+    gradient = -jacobian @ outcome.T.ravel()
+    curvature = jacobian * q.ravel() @ jacobian.T
+    if _INTERCEPTS not in free:
+        return gradient, curvature
+
+    # An intercept moves one logit, by half of itself. Finite differences would take a pass for each action.
+    intercept_gradient = (q - outcome.T).sum(1) / 2  # (d,)
+    intercept_curvature = (np.diag(q.sum(1)) - q @ q.T) / 4  # (d, d)
+    mixed = (np.array(slopes) * q).sum(2) / 2  # (parameters, d)
+    return np.hstack([gradient, intercept_gradient]), np.block([[curvature, mixed], [mixed.T, intercept_curvature]])
 
 
 # Ours: the noise floor of the binned loss
@@ -436,8 +499,6 @@ def calibration_floor(p: Any, prev: Any = None, bins: int = 10, rng: np.random.G
 
 
 # Ours: an estimate of §4's c and λ
-
-_Z90 = 1.6449  # 90% of a normal distribution lies within this many standard deviations
 
 
 @dataclass(frozen=True)
@@ -563,6 +624,9 @@ class _Plain(MLP, Calibrator):
     """What Calibrator(plain=True) gives: MLP's fit and predict, with Calibrator's arguments, save and load."""
 
     __init__ = Calibrator.__init__
+
+    def fit(self, p: Any, y: Any, prev: Any = None, *, groups: Any = None) -> Self:
+        return super().fit(p, y, prev)  # the paper's MLP holds no rows out, and has no use for groups
 
 
 # Ours: reading and checking the arguments
