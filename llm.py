@@ -276,10 +276,10 @@ def read_probabilities(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray
     """The reply's last probabilities: by name, as in "down: 0.7, right: 0.3", or as a vector in the actions' order."""
     names = _names(actions)
     text = _plain(answer(reply))
-    statement = max(_last_named(text, names), _last_vector(text, names), key=lambda found: found.end)
-    if len(statement.values) < 2:
+    statement = _last_probabilities(text, names)
+    if len(statement.values) < 2 or _is_borrowed(text, statement.start, names):
         return None
-    if _is_borrowed(text, statement.start, names) or _is_in_passing(text, statement.start):
+    if _has_rival(text, statement, names) and not _is_announced(text, statement.start):
         return None
     rest = _numbered(text[statement.end :], names)
     if re.search(_SECOND_THOUGHTS, rest) or _holds_a_number(rest):
@@ -302,7 +302,9 @@ def read_probabilities(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray
 
 _REASONING = r"(?:seed:)?(?:think|thinking|thoughts?|reasoning|scratchpad)"
 _REASONING_OPENS = rf"(?i)[<\[◁]{_REASONING}[>\]▷]|<\|begin_of_thought\|>|<\|channel\|?>(?:analysis|thought)"
-_REASONING_CLOSES = rf"(?i)[<\[◁]/{_REASONING}[>\]▷]|<\|end_of_thought\|>|<\|channel\|>final<\|message\|>|<channel\|>"
+_REASONING_CLOSES = (
+    rf"(?i)[<\[◁]/{_REASONING}[>\]▷]|<\|end_of_thought\|>|<\|channel\|>final<\|message\|>|<channel\|>|assistantfinal"
+)
 _ANSWER_BOX = r"(?i)\\boxed|<answer>|<move>|<\|begin_of_box\|>"
 _ARTICLE = r"\ba (?!(?:is|or|and|because)\b)(?=\w)"  # as in "a good fit", where "a" is no action
 
@@ -370,23 +372,26 @@ def _last(pattern: str, text: str) -> re.Match[str] | None:
 
 # Does the model stand by a statement? The words before it and after it tell.
 
-_OWN_CONCLUSION = (  # "so ...", "combining this with my partner's view, ..."
-    r"\b(?:(?<!if )so|therefore|thus|hence|but)\b"
-    r"|(?:^(?:updat|final|revis|evaluat)|\b(?:since|given|based|consider|combin|averag|agree|account|incorporat|weigh"
-    r"|adjust|go with|follow|we trust|trusting|seems? reasonable))[^:(]*[,:]"
+_PARTNER = r"(?:partner|teammate|colleague|other agent|their)"
+_UNLESS_OWN_VIEW = r"(?!.*\b(?:my (?!partner)|mine\b|(?:i|we)\b[^,]*$))"
+_BORROWED = [  # ways to lead in to a statement that is not the model's answer
+    rf"^\W*(?:according to )?(?:my |the |your )?{_PARTNER}{_UNLESS_OWN_VIEW}",  # "My partner's view:"
+    rf"{_PARTNER}{_UNLESS_OWN_VIEW}[^,:]*$",  # "unlike my partner's"
+    r"\b(?:said|says|wrote|had|gave|proposed|suggested|was|were|not)\W*$",
+    r"^\W*(?:if(?! we trust)|unless|otherwise|suppose|alternatively|for example|after that|from there|once there)\b",
+    r"^\W*(?:my )?(?:previous|earlier|initial|original|prior)|\bwhether\b",
+]
+_ANNOUNCED = (  # ways to lead in to a statement that replaces an earlier one
+    r"^[^a-z>]*$|\b(?:so|thus|therefore|hence|no|wait|actually|reflection|mine|my (?!partner)|answer|estimate)\b"
+    r"|\b(?:final|updat|revis|correct|combin|averag|blend|balanc|adjust|normali|overall|assign|given|based|consider)"
+    r"|(?<!'s )\b(?:probabilities|distribution)(?: are| is)?\W*$"
 )
-_SOMEONE_ELSE = (  # unless the model then turns to its own view
-    r"\b(?:partner|teammate|colleague|other agent|their|they (?:say|said|had|have|gave|think|propose|suggest))"
-    r"(?!.*\b(?:my (?!partner)|mine\b|(?:i|we)\b[^,]*$))"
-)
-_NOT_MEANT = (
-    r"\b(?:if|whether|unless|otherwise|suppose|example|previous(?:ly)?|earlier|initial(?:ly)?|original(?:ly)?"
-    r"|after that|from there|once there|alternative(?:ly)?)\b|\b(?:not|was|were)\W*$"
-)
-_SECOND_THOUGHTS = (
-    r"\b(?:wait|actually|sorry|oops|hmm+|correction|mistake|scratch|ignore|disregard|reconsider|retract|swap|reflection"
-    r"|second thoughts?|take that back|never mind|instead(?! of)|(?:cannot|can't) tell|let me (?!know)\w+"
+_SECOND_THOUGHTS = (  # after a statement
+    r"\b(?:wait|actually|sorry|oops|nope|hmm+|correction|mistake|meant|scratch|ignore|disregard|reconsider|retract|swap"
+    r"|reflection|second thoughts?|take that back|never mind|instead(?! of)|(?:cannot|can't) tell|let me (?!know)\w+"
     r"|(?:that|this)(?: cell| one)?(?:'s| is| was) (?:a wall|blocked|wrong|incorrect|not))\b|\bno[,.!]"
+    r"|\b(?:move|answer|final) ?:(?!\W{0,8}\$)"  # a later answer that is no action
+    rf"|^(?:\$\d+)?[ ,(]*(?:(?:if|unless|or|is what)\b|{_PARTNER}\))"  # the statement's own sentence qualifies it
 )
 
 
@@ -399,15 +404,20 @@ def _lead_in(text: str, start: int) -> str:
 def _is_borrowed(text: str, start: int, names: tuple[str, ...]) -> bool:
     """Is the statement that starts here someone else's, an example, a supposition or an earlier thought?"""
     lead_in = _numbered(_lead_in(text, start), names)
-    lead_in = re.split(_OWN_CONCLUSION, lead_in)[-1]
-    return bool(re.search(_SOMEONE_ELSE, lead_in) or re.search(_NOT_MEANT, lead_in))
+    lead_in = re.split(r"\b(?:(?<!if )so|therefore|thus|hence|but)\b", lead_in)[-1]  # these start a new thought
+    return any(re.search(pattern, lead_in) for pattern in _BORROWED)
+
+
+def _is_announced(text: str, start: int) -> bool:
+    """A draft gives way to a bare statement or to "Final: ...", but not to "For comparison: ..."."""
+    return bool(re.search(_ANNOUNCED, _lead_in(text, start)))
 
 
 # Statements of one action
 
 _LABEL = (  # "Move:" or "Final answer:" at the start of a clause
     r"(?:^|(?<=[\n.!?,;:(]))[^\w\n.!?,;:(>]*"
-    r"(?:(?:so|my|the|final|best|correct|corrected|revised) ){0,4}(?P<label>move|answer) ?[:=]"
+    r"(?P<label>(?:(?:so|my|the|final|best|correct|corrected|revised|updated) ){0,4}(?:move|answer) ?[:=])"
 )
 _IN_PROSE = (  # "the best move is", "next move:", "I choose"
     r"(?P<label>(?:\b(?:and|my|the|final|best|correct|next|safe|safest|only)|>) (?:move|step|answer|choice|option)"
@@ -419,6 +429,10 @@ _CLAUSE_ENDS = r"[\n.!?,;]|\b(?:so|but|because|since|while|whereas|therefore)\b"
 
 _NEGATION = r"(?:\b(?:not|cannot|never|avoids?|than|instead of)|n't)\b"
 _OBSTACLE = r"\b(?:walls?|blocked|hidden|unknown|off|outside|dead|wrong|incorrect|false|worse|worst|less|unlikely)\b"
+_NO_CHOICE = (  # what may not stand before a label
+    r"(?:n't|\bnot) (?:think|believe|sure|say|know) (?:that )?(?:the )?\Z"  # "I don't think the best move is up"
+    r"|- move: \w+\n- \Z"  # the item before, in a list of options
+)
 _REASONS_START = r"\b(?:explanation|reason|reasoning|rationale|justification) ?:"
 _CHOOSING = r"\b(?:go|choose|pick|take|prefer|best|better|correct|should|must|answer|move)\b"
 
@@ -427,32 +441,33 @@ def _last_choice(text: str, names: tuple[str, ...]) -> re.Match[str] | None:
     """The action after the last "Move:". Failing that, one stated in prose, or one that is alone on the last line."""
     action = re.compile(rf"\W{{0,8}}?(?:option |go )?{_action(names)}{_PHRASE_ENDS}")
     for pattern in _LABEL, _IN_PROSE:
-        found = _last(pattern, text)
-        if found is None or _is_borrowed(text, found.start("label"), names):
+        labels = list(re.finditer(pattern, text))
+        statements = [action.match(text, label.end()) for label in labels]
+        if not labels or statements[-1] is None:
             continue
-        clause = re.split(_CLAUSE_ENDS, _lead_in(text, found.start()))[-1]
-        if pattern is _IN_PROSE and re.search(_NEGATION, clause):  # "I don't think the best move is up"
+        start = labels[-1].start("label")
+        has_rival = len({statement["action"] for statement in statements if statement}) > 1
+        if _is_borrowed(text, start, names) or (has_rival and not _is_announced(text, start)):
             continue
-        if re.search(r"- move: \w+\n\Z", text[: found.start()]):  # one more item in a list of options
-            continue
-        if statement := action.match(text, found.end()):
-            return statement
+        if not re.search(_NO_CHOICE, text[max(0, start - 100) : start]):
+            return statements[-1]
 
-    statement = re.search(rf"(?:^|\n)[(\[]?{_action(names)}[^\w?]{{0,8}}\Z", text)
-    if statement and re.search(rf"(?:^|\n|: ){_action(names)}\Z", text[: statement.start()]):
+    alone = re.search(rf"(?m)^[(\[]?{_action(names)}[^\w?]{{0,8}}\Z", text)
+    if alone and re.search(rf"(?:^|\n|: ){_action(names)}\n\Z", text[: alone.start()]):
         return None  # it only ends a list of actions
-    return statement
+    return alone
 
 
 def _favours_another(rest: str, choice: int) -> bool:
     """After its choice, a reply may name other actions only to rule them out, or to describe them among its reasons."""
     among_reasons = False
-    for clause in re.split(_CLAUSE_ENDS, rest):
+    for i, clause in enumerate(re.split(_CLAUSE_ENDS, rest)):
         if re.search(_REASONS_START, clause):
             among_reasons = True
         named = {int(index) for index in re.findall(r"\$(\d+)", clause)}
         if _rules_out(clause):
-            if named == {choice}:
+            is_about_another = i == 0 and len(named) > 1  # "Move: down (right is a wall)"
+            if choice in named and not is_about_another:
                 return True
         elif named - {choice} and (not among_reasons or re.search(_CHOOSING, clause)):
             return True
@@ -469,6 +484,7 @@ def _rules_out(clause: str) -> bool:
 
 _NUMBER = r"(?>-?(?:\d+(?:\.\d+)?|\.\d+)(?:e-?\d+)?(?: ?/ ?[1-9]\d*)?(?: ?%)?)"  # 0.7, .7, 7e-1, 7/10, 70%
 _EQUALS = r" ?(?:[)\]]|\([^()\n]{1,40}\))? ?(?:[:=|(≈→–—]|->|- |is )[ ≈~]*"  # down: 1, P(down) = 1, down (70%)
+_NOT_SHARED = r"(?<![a-z]/)(?<![a-z] or )(?<![a-z] and )"  # "up or left: 0.1" is not the probability of left
 _SPACE_ALONE = r" (?=(?>\d*\.\d+%?|\d+%)(?! (?!and )\w))"  # down 0.7, but not "down 1 cell" or "a 70% chance"
 _RUNS_ON = r"[^\w\n.,;(]*(?:to )?\.?\d|,\d++(?! ?:)"  # into another number: 0.6-0.7, 0.5 × 0.8, or 0,7
 _NO_ESTIMATE = (  # numbers that may follow a statement without disagreeing with it
@@ -484,6 +500,17 @@ class _Probabilities:
     values: dict[str, float]  # by the action's name
     start: int = -1  # where the statement stands in the text
     end: int = -1
+
+
+def _last_probabilities(text: str, names: tuple[str, ...]) -> _Probabilities:
+    return max(_last_named(text, names), _last_vector(text, names), key=lambda statement: statement.end)
+
+
+def _has_rival(text: str, statement: _Probabilities, names: tuple[str, ...]) -> bool:
+    """Did the model give other probabilities of its own before?"""
+    earlier = _last_probabilities(text[: statement.start], names)
+    differs = len(earlier.values) > 1 and not earlier.values.items() <= statement.values.items()
+    return differs and not _is_borrowed(text, earlier.start, names)
 
 
 def _last_named(text: str, names: tuple[str, ...]) -> _Probabilities:
@@ -503,7 +530,9 @@ def _last_named(text: str, names: tuple[str, ...]) -> _Probabilities:
 
 def _named_lists(text: str, names: tuple[str, ...]) -> list[_Probabilities]:
     """The lists such as "down: 0.7, right: 0.3", the last one first. A word or a repeated action ends a list."""
-    pair = rf"(?:\bp ?\( ?)?{_action(names)}(?:{_EQUALS}|{_SPACE_ALONE})(?P<number>{_NUMBER})(?!{_RUNS_ON})"
+    pair = (
+        rf"{_NOT_SHARED}(?:\bp ?\( ?)?{_action(names)}(?:{_EQUALS}|{_SPACE_ALONE})(?P<number>{_NUMBER})(?!{_RUNS_ON})"
+    )
     lists: list[_Probabilities] = []
     for found in reversed(list(re.finditer(pair, text))):
         values = {found["action"]: _value(found["number"])}
@@ -539,14 +568,6 @@ def _value(number: str) -> float:
     numerator, _, denominator = number.rstrip("% ").partition("/")
     value = float(numerator) / float(denominator or 1)
     return value / 100 if "%" in number else value
-
-
-def _is_in_passing(text: str, start: int) -> bool:
-    """To overrule earlier probabilities, a statement must be announced. "Compare with down: 0.1, ..." is not."""
-    lead_in = _lead_in(text, start)
-    follows_a_word = re.search(r"[a-z>] \(?$", lead_in)
-    is_announced = re.search(r"\b(?:so|therefore|thus|is|are|be|get|say|estimate|assign|reflection) \(?$", lead_in)
-    return bool(follows_a_word and not is_announced and re.search(r"\.\d|\d%", text[:start]))
 
 
 def _holds_a_number(rest: str) -> bool:
@@ -661,23 +682,26 @@ class Client:
         with self._lock:
             call_lock = self._call_locks.setdefault(key, threading.Lock())
         with call_lock:  # of two workers with the same call, the second finds it in the cache
-            reply = self._cache.get(key)
-            if reply is None or not _is_completion(reply):
-                reply = self._fetch(body, reply)
-                self._cache.put(key, reply)
+            reply = self._fetch(key, body)
         self._record(reply)
         if reply.truncated:
             return replace(reply, text="")
         return reply
 
-    def _fetch(self, body: dict[str, Any], cached: Reply | None) -> Reply:
-        if cached is None or not re.search(_ABOUT_THE_PROMPT, cached.rejected):
-            return self._call(body, self._retries)
-        # A rejection cost nothing, and its cause may have been mended. It stands if the server cannot be asked.
-        try:
-            return self._call(body, patience=0)
-        except ChatError:
+    def _fetch(self, key: str, body: dict[str, Any]) -> Reply:
+        cached = self._cache.get(key)
+        if cached and (_is_completion(cached) or (cached.rejected and self._max_calls == 0)):
             return cached
+        if cached and re.search(_ABOUT_THE_PROMPT, cached.rejected):
+            # A rejection cost nothing, and its cause may have been mended. It stands if the server cannot be asked.
+            try:
+                reply = self._call(body, patience=0)
+            except ChatError:
+                return cached
+        else:
+            reply = self._call(body, self._retries)
+        self._cache.put(key, reply)
+        return reply
 
     def _call(self, body: dict[str, Any], patience: int) -> Reply:
         """The retry loop: send until there is a reply. `patience` is the number of outages to sit through."""
@@ -735,7 +759,7 @@ class Client:
         if untried:
             return {untried[0]}
         chosen = [_flag(name, request) for name in (*_DEFAULTS, "response_format") if name in request.keys() - optional]
-        advice = " or change ".join(["mend that", *chosen])
+        advice = " or change ".join(["put that right", *chosen])
         raise ChatError(f"{self.base_url} refuses the request ({reason}): {advice}, {_GO_ON}")
 
     def _note_accepted(self, request: dict[str, Any], refused: dict[str, Any]) -> None:
@@ -930,7 +954,7 @@ _ABOUT_THE_PROMPT = (
     r"|context.?(?:length|size|window)|(?:prompt|input) is too long"
 )
 _OUT_OF_TOKENS = r"(?i)(?:higher|increase|increasing)\W+(?:the )?max_|output limit was reached"
-_TOO_LARGE = r"(?i)too (?:large|big|high)|at most|less than|maximum|exceed|range|must be|<"
+_TOO_LARGE = r"(?i)\b(?:large|big|high|at most|less than|maximum|exceeds?|range|must be)\b|<"
 
 
 class _Outcome(Enum):

@@ -1,6 +1,6 @@
 """The chat client's rate against stand-ins on loopback: one with no limit, and some that allow 98 calls a minute.
 
-python -m bench.chat             about five minutes, nearly all of it spent waiting
+python -m bench.chat               about five minutes, nearly all of it spent waiting
 python -m bench.chat --minutes 0   the stand-in with no limit alone
 """
 
