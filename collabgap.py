@@ -7,6 +7,7 @@ Everything works on a batch of n worlds at once.
     message   what the next speaker receives: the forecast, a one-hot action, a history, a text
     speaker   a function (view, received message) -> (forecast, message). Round 1 receives None.
     report    a forecast as it is told: perhaps biased, rounded or calibrated
+    lost      a conversation whose forecast is NaN, because a chat model's reply was unreadable
     u         the uniform forecast
 """
 
@@ -20,13 +21,13 @@ import numpy as np
 Speaker = Callable[[Any, Any], tuple[np.ndarray, Any]]
 Retelling = Callable[[np.ndarray, Any], np.ndarray]  # (forecast, received message) -> report
 
-RESOLUTION = 1e-13  # to the oracle, numbers closer than this differ by rounding alone
-MAX_TABLE = 2**23  # worlds × actions. At this size a conversation of 22 rounds holds about 2 GB.
-
 
 class Turn(NamedTuple):
     forecast: np.ndarray
     message: Any
+
+
+# The conversation (§2)
 
 
 def converse(speakers: Sequence[Speaker], views: Sequence[Any], so_far: Sequence[Turn] = ()) -> list[Turn]:
@@ -36,12 +37,17 @@ def converse(speakers: Sequence[Speaker], views: Sequence[Any], so_far: Sequence
     """
     turns = list(so_far)
     for k in range(len(turns), len(speakers)):
-        received = turns[-1].message if turns else None
-        turns.append(Turn(*speakers[k](views[k % len(views)], received)))
+        view = views[k % len(views)]
+        forecast, message = speakers[k](view, _last_message(turns))
+        turns.append(Turn(forecast, message))
     return turns
 
 
-# Protocols. A plain speaker sends its probabilities; these wrap it to send something else.
+def _last_message(turns: Sequence[Turn]) -> Any:
+    return turns[-1].message if turns else None
+
+
+# The protocols. A plain speaker sends its probabilities, and these wrap it to send something else.
 
 
 def sending_actions(speaker: Speaker) -> Speaker:
@@ -49,7 +55,9 @@ def sending_actions(speaker: Speaker) -> Speaker:
 
     def speak(view: Any, received: Any) -> Turn:
         forecast, _ = speaker(view, received)
-        return Turn(forecast, np.eye(forecast.shape[1], dtype=forecast.dtype)[forecast.argmax(1)])
+        one_hot = np.eye(forecast.shape[1], dtype=forecast.dtype)
+        action = one_hot[forecast.argmax(1)]
+        return Turn(forecast, np.where(np.isnan(forecast), forecast, action))  # a lost row stays lost
 
     return speak
 
@@ -59,19 +67,27 @@ def sending_history(speaker: Speaker) -> Speaker:
 
     def speak(view: Any, received: tuple[Any, ...] | None) -> Turn:
         forecast, message = speaker(view, received)
-        return Turn(forecast, (*(received or ()), message))
+        history = received or ()
+        return Turn(forecast, (*history, message))
 
     return speak
 
 
-def reporting(speaker: Speaker, retell: Retelling) -> Speaker:
-    """Decide by, and send, retell(forecast, received) in place of the forecast."""
+# Training (§5.1)
 
-    def speak(view: Any, received: Any) -> Turn:
-        report = retell(speaker(view, received)[0], received)
-        return Turn(report, report)
 
-    return speak
+def train_rounds(fit: Callable[[Any, Any], Speaker], views: Sequence[Any], rounds: int) -> list[Speaker]:
+    """§5.1: train a fresh speaker for each round, on the messages that the rounds before it send.
+
+    fit(view, received) holds the labels of these views, and returns that round's speaker.
+    """
+    speakers: list[Speaker] = []
+    turns: list[Turn] = []
+    for k in range(rounds):
+        turns = converse(speakers, views, turns)  # the newest speaker, now frozen, says its part
+        view = views[k % len(views)]
+        speakers.append(fit(view, _last_message(turns)))
+    return speakers
 
 
 # Bias and its repair (§4)
@@ -85,25 +101,24 @@ def bias(confidence: float, anchoring: float = 0.0, clip: bool = True) -> Retell
     def distort(p: np.ndarray, previous: np.ndarray | None) -> np.ndarray:
         u = 1 / p.shape[1]
         raw = u + confidence * (p.astype(float) - u)
-        if previous is not None:
+        if previous is not None:  # round 1 has no anchor
             raw += anchoring * (previous - u)
-        return _normalised(raw.clip(0)) if clip else raw
+        if clip:
+            return _normalised(raw.clip(0))
+        return raw
 
     return distort
 
 
-def rounding(decimals: int) -> Retelling:
-    """A distortion that cannot be inverted. A forecast that rounds to all zeros becomes uniform."""
+def reporting(speaker: Speaker, retell: Retelling) -> Speaker:
+    """Decide by, and send, retell(forecast, received) in place of the forecast. A bias or a repair goes in here."""
 
-    def distort(p: np.ndarray, previous: np.ndarray | None) -> np.ndarray:
-        rounded = p.astype(float).round(decimals)
-        return _normalised(rounded + ~rounded.any(1, keepdims=True))
+    def speak(view: Any, received: Any) -> Turn:
+        forecast, _ = speaker(view, received)
+        report = _retold(retell, forecast, received)
+        return Turn(report, report)
 
-    return distort
-
-
-def _normalised(weights: np.ndarray) -> np.ndarray:
-    return weights / weights.sum(1, keepdims=True)
+    return speak
 
 
 def calibrate_rounds(
@@ -111,21 +126,20 @@ def calibrate_rounds(
 ) -> list[Speaker]:
     """§4: give each round a repair, fitted on conversations whose earlier rounds are repaired already.
 
-    fit(reports, received) holds the labels of these views, and returns the repair.
+    fit(reports, received) holds the labels of these views, and returns the repair. Lost rows reach it as
+    NaN, so that rows and labels still match. The calibrators of calibrate.py leave those rows out.
     """
     repaired: list[Speaker] = []
-    turns: list[Turn] = []
-    for speaker in speakers:
-        received = turns[-1].message if turns else None
-        raw = converse([*repaired, speaker], views, turns)[-1].forecast
+    received = None
+    for k, speaker in enumerate(speakers):
+        raw, _ = speaker(views[k % len(views)], received)
         repair = fit(raw, received)
-        report = repair(raw, received)
         repaired.append(reporting(speaker, repair))
-        turns.append(Turn(report, report))
+        received = _retold(repair, raw, received)  # the next round hears the repaired report
     return repaired
 
 
-# The exact Bayes agent
+# The exact Bayes agent (§2)
 
 
 def oracle(labels: np.ndarray, weights: np.ndarray | None = None) -> Speaker:
@@ -134,76 +148,174 @@ def oracle(labels: np.ndarray, weights: np.ndarray | None = None) -> Speaker:
     labels: each world's correct action (worlds,), or a distribution over it (worlds, actions).
     weights: each world's probability, up to a factor. The speaker's batch is always the whole table.
     """
-    labels = np.asarray(labels)
-    worlds, actions = labels.shape if labels.ndim == 2 else (len(labels), max(2, int(labels.max()) + 1))
-    if worlds * actions > MAX_TABLE:
-        raise ValueError(f"{worlds:,} worlds × {actions} actions is too large: keep the product within {MAX_TABLE:,}")
-    if labels.min() < 0:
-        raise ValueError(f"label {labels.min()} is negative: number the actions from 0")
-    weights = np.ones(worlds) if weights is None else np.asarray(weights, float)
-    if weights.shape != (worlds,) or not (np.isfinite(weights) & (weights > 0)).all():
-        raise ValueError(f"give one positive weight for each of the {worlds} worlds, and leave out impossible worlds")
-    mass = (labels if labels.ndim == 2 else labels[:, None] == np.arange(actions)) * weights[:, None]
+    mass = _joint_table(labels, weights)  # (worlds, actions): P(world, action)
 
     def speak(view: np.ndarray, received: Any) -> Turn:
-        if len(view) != worlds:
-            raise ValueError(f"the oracle got {len(view)} views: give one for each of its {worlds} worlds")
-        heard = () if received is None else received if isinstance(received, tuple) else (received,)
-        cell = partition(view, *heard)
-        sizes = np.bincount(cell)
-        # reduceat sums pairwise, so its error stays below RESOLUTION even in a cell of a million worlds.
-        posterior = _normalised(np.add.reduceat(mass[cell.argsort(kind="stable")], sizes.cumsum() - sizes))
-        rank, value = _distinct(posterior.ravel())  # equal values become identical, so a tie is a tie
-        forecast = value[rank].reshape(posterior.shape)[cell]
+        if len(view) != len(mass):
+            raise ValueError(f"the oracle got {len(view)} views: give one for each of its {len(mass)} worlds")
+        cell = partition(view, *_messages(received))  # worlds that the speaker cannot tell apart
+        joint = _sum_by(cell, mass)  # (cells, actions): P(cell, action)
+        posterior = joint / joint.sum(1, keepdims=True)  # Bayes' rule: P(action | cell)
+        forecast = _with_exact_ties(posterior)[cell]  # (worlds, actions)
         return Turn(forecast, forecast)
 
     return speak
 
 
+# ---- Ours: scores and intervals, and one more distortion ----
+
+
+def scores(forecast: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+    """Each example's accuracy, squared loss (summed over the actions) and log loss (in nats).
+
+    A lost conversation gets the worst of each: an accuracy of 0, a squared loss of 2 and a log loss of 27.6.
+    """
+    forecast = np.asarray(forecast, float)
+    if forecast.ndim != 2 or forecast.shape[1] < 2:
+        raise ValueError(f"the forecast has shape {forecast.shape}: give (rows, actions), with two or more actions")
+    labels = _action_numbers(labels, *forecast.shape)
+    lost = _lost(forecast)
+    p_correct = np.where(lost, 0, forecast[np.arange(len(forecast)), labels])
+    return {
+        "accuracy": np.where(lost, 0.0, forecast.argmax(1) == labels),
+        "squared_loss": np.where(lost, 2, (forecast**2).sum(1) - 2 * p_correct + 1),
+        "log_loss": -np.log(p_correct.clip(1e-12)),
+    }
+
+
+def interval(
+    values: np.ndarray, rng: np.random.Generator | int | None = 0, groups: np.ndarray | None = None
+) -> tuple[float, float]:
+    """A 90% bootstrap interval for a mean. Values are independent, unless `groups` names a group for each."""
+    values = np.asarray(values, float)
+    if groups is not None:
+        # One value for each group: how far it pulls the mean. These are independent, and have the same mean.
+        _, group = np.unique(groups, return_inverse=True)
+        pull = np.bincount(group, values - values.mean())
+        values = values.mean() + pull * len(pull) / len(values)
+    n = len(values)
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(distinct) > 2000:  # the bootstrap has reached its normal limit, which costs nothing
+        margin = 1.645 * values.std() / n**0.5
+        return float(values.mean() - margin), float(values.mean() + margin)
+    resamples = np.random.default_rng(rng).multinomial(n, counts / n, 2000)  # how often each value is drawn
+    low, high = np.quantile(resamples @ distinct / n, [0.05, 0.95])
+    return float(low), float(high)
+
+
+def rounding(decimals: int) -> Retelling:
+    """A distortion that cannot be inverted. A forecast that rounds to all zeros becomes uniform."""
+
+    def distort(p: np.ndarray, previous: np.ndarray | None) -> np.ndarray:
+        rounded = p.astype(float).round(decimals)
+        rounded[~rounded.any(1)] = 1
+        return _normalised(rounded)
+
+    return distort
+
+
+# ---- Ours: lost conversations, checks and numerical care ----
+
+RESOLUTION = 1e-13  # to the oracle, numbers closer than this differ by rounding alone
+MAX_TABLE = 2**23  # worlds × actions. At this size a conversation of 22 rounds holds about 2 GB.
+
+
+def _normalised(weights: np.ndarray) -> np.ndarray:
+    return weights / weights.sum(1, keepdims=True)
+
+
+def _lost(forecast: np.ndarray) -> np.ndarray:
+    return np.isnan(forecast).any(-1)
+
+
+def _retold(retell: Retelling, forecast: np.ndarray, received: Any) -> np.ndarray:
+    """retell(forecast, received), where a lost row is shown to it as uniform, and comes back as lost."""
+    lost = _lost(forecast)[..., None]
+    if not lost.any():
+        return retell(forecast, received)
+    u = 1 / forecast.shape[1]
+    if np.shape(forecast) == getattr(received, "shape", None):
+        received = np.where(lost, u, received)
+    report = retell(np.where(lost, u, forecast), received)
+    return np.where(lost, np.nan, report)
+
+
+def _action_numbers(labels: Any, rows: int, actions: int) -> np.ndarray:
+    """The labels as integers of shape (rows,). A column of them, or one for all rows, is read as meant."""
+    labels = np.asarray(labels)
+    if labels.shape not in [(rows,), (rows, 1), (1,), ()]:
+        raise ValueError(f"the labels have shape {labels.shape}: give one action for each of the {rows} rows")
+    labels = np.broadcast_to(labels.ravel(), rows)
+    unknown = labels[~np.isin(labels, np.arange(actions))]
+    if len(unknown):
+        raise ValueError(f"label {unknown[0]} is not an action: use the whole numbers from 0 to {actions - 1}")
+    return labels.astype(int)
+
+
+def _joint_table(labels: Any, weights: Any) -> np.ndarray:
+    """(worlds, actions): the mass of each world and action, up to a factor."""
+    labels = np.asarray(labels)
+    worlds = len(labels)
+    is_distribution = labels.ndim == 2 and labels.shape[1] > 1
+    actions = labels.shape[1] if is_distribution else max(2, int(labels.max()) + 1)
+    if worlds * actions > MAX_TABLE:
+        raise ValueError(f"{worlds:,} worlds × {actions} actions is too large: keep the product within {MAX_TABLE:,}")
+    if not is_distribution:
+        if (labels % 1).any():
+            raise ValueError(f"label {labels[labels % 1 != 0][0]} is not an action: give chances as rows [1 − p, p]")
+        labels = _action_numbers(labels, worlds, actions)[:, None] == np.arange(actions)
+    if not labels.min() >= 0:
+        raise ValueError(f"the labels hold {labels.min()}: give each world a distribution over the actions")
+    weights = np.ones(worlds) if weights is None else np.asarray(weights, float)
+    if weights.shape != (worlds,) or not (np.isfinite(weights) & (weights > 0)).all():
+        raise ValueError(f"give one positive weight for each of the {worlds} worlds, and leave out impossible worlds")
+    return labels * weights[:, None]
+
+
+def _messages(received: Any) -> tuple[Any, ...]:
+    """What was received as a tuple: no message, one, or a history."""
+    if received is None:
+        return ()
+    if isinstance(received, tuple):
+        return received
+    return (received,)
+
+
 def partition(*tables: np.ndarray) -> np.ndarray:
     """Number the worlds from 0, so that two share a number when their rows agree in every table."""
-    cell, cells = np.zeros(len(tables[0]), np.int64), 1
+    cell = np.zeros(len(tables[0]), np.int64)
+    cells = 1  # a bound on the numbers so far
     for table in tables:
         for column in np.atleast_2d(np.transpose(table)):
-            rank, value = _distinct(column)
-            if cells * len(value) >= 2**63:
-                cell, cells = _distinct(cell)[0], len(cell)
-            cell, cells = cell * len(value) + rank, cells * len(value)
-    return _distinct(cell)[0]
+            rank, values = _ranks(column)
+            if cells * len(values) >= 2**63:  # renumber before the numbers overflow
+                cell, _ = _ranks(cell)
+                cells = len(cell)
+            cell = cell * len(values) + rank  # the column becomes one more digit of the number
+            cells *= len(values)
+    cell, _ = _ranks(cell)
+    return cell
 
 
-def _distinct(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _sum_by(cell: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The sum of the rows in each cell. reduceat adds pairwise, so a million rows stay within RESOLUTION."""
+    sizes = np.bincount(cell)
+    starts = sizes.cumsum() - sizes
+    return np.add.reduceat(rows[cell.argsort(kind="stable")], starts)
+
+
+def _with_exact_ties(x: np.ndarray) -> np.ndarray:
+    """Make values that differ by rounding alone identical, so that a tie is a tie."""
+    rank, values = _ranks(x.ravel())
+    return values[rank].reshape(x.shape)
+
+
+def _ranks(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each entry's rank among the distinct values, and those values.
 
     Floats are cut at the gaps between them. Rounding them would split two equal ones that straddle a digit.
     """
-    value = np.unique(x)
+    values = np.unique(x)
     if x.dtype.kind == "f":
-        value = value[np.diff(value, prepend=-np.inf) > RESOLUTION]
-    return np.searchsorted(value, x, side="right") - 1, value
-
-
-# Scores
-
-
-def scores(forecast: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
-    """Each example's accuracy, squared loss (summed over the actions) and log loss (in nats, at most 27.6)."""
-    forecast = np.asarray(forecast, float)
-    right = forecast[np.arange(len(forecast)), labels]
-    return {
-        "accuracy": (forecast.argmax(1) == labels).astype(float),
-        "squared_loss": (forecast**2).sum(1) - 2 * right + 1,
-        "log_loss": -np.log(right.clip(1e-12)),
-    }
-
-
-def interval(values: np.ndarray, rng: np.random.Generator | int | None = 0) -> tuple[float, float]:
-    """A 90% bootstrap interval for the mean of independent values."""
-    values = np.asarray(values, float)
-    value, count = np.unique(values, return_counts=True)
-    if len(value) > 2000:  # the bootstrap has reached its normal limit, which costs nothing
-        margin = 1.645 * values.std() / len(values) ** 0.5
-        return float(values.mean() - margin), float(values.mean() + margin)
-    means = np.random.default_rng(rng).multinomial(len(values), count / len(values), 2000) @ value / len(values)
-    low, high = np.quantile(means, [0.05, 0.95])
-    return float(low), float(high)
+        values = values[np.diff(values, prepend=-np.inf) > RESOLUTION]
+    return np.searchsorted(values, x, side="right") - 1, values

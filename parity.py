@@ -23,8 +23,13 @@ def warm_up(epsilon: float = 0.05) -> tuple[list[np.ndarray], np.ndarray, np.nda
     """App. B as (views, labels, weights): the second action is right in one state, of mass 1/4 − ε."""
     if not 0 < epsilon < 0.25:
         raise ValueError(f"epsilon {epsilon} is out of range: the warm-up needs 0 < epsilon < 0.25")
-    alice, bob = np.array([0, 0, 1, 1]), np.array([0, 1, 0, 1])
-    return [alice, bob], alice & bob, np.array([0.25, 0.25, 0.25 + epsilon, 0.25 - epsilon])
+    alice = np.array([0, 0, 1, 1])
+    bob = np.array([0, 1, 0, 1])
+    weights = np.array([0.25, 0.25, 0.25 + epsilon, 0.25 - epsilon])
+    return [alice, bob], alice & bob, weights
+
+
+# Chained parity (§3)
 
 
 def halving(bits: int) -> np.ndarray:
@@ -46,45 +51,52 @@ def worlds(bits: int) -> np.ndarray:
     """All 2^bits worlds."""
     if not 1 <= bits <= MAX_BITS:
         raise ValueError(f"a table of {bits} bits would not fit in memory: use 1 to {MAX_BITS}")
-    return 2 * np.indices((2,) * bits, np.int8).reshape(bits, -1).T - 1
+    binary = np.indices((2,) * bits, np.int8).reshape(bits, -1).T  # (2^bits, bits): counting in zeros and ones
+    return 2 * binary - 1
 
 
 def sample(n: int, bits: int, rng: np.random.Generator | int | None = None) -> np.ndarray:
     """n random worlds."""
-    return 2 * np.random.default_rng(rng).integers(2, size=(n, bits), dtype=np.int8) - 1
+    binary = np.random.default_rng(rng).integers(2, size=(n, bits), dtype=np.int8)
+    return 2 * binary - 1
 
 
 def views(bits: np.ndarray, agents: int = 2) -> list[np.ndarray]:
+    """Alice sees the odd bits, and Bob the even ones."""
     return [bits[:, agent::agents] for agent in range(agents)]
 
 
 def posterior(bits: np.ndarray, alphas: np.ndarray) -> np.ndarray:
     """The forecast that the first k bits justify: p* if they are all, and Theorem 3.2's p_k if not."""
-    signs = bits.cumprod(1, dtype=np.int8)
-    return _forecast(0.5 + np.einsum("nk,k->n", signs, np.asarray(alphas, float)[: bits.shape[1]]))
+    bits = np.asarray(bits)
+    if bits.ndim != 2 or bits.shape[1] > len(alphas):
+        raise ValueError(f"the bits have shape {bits.shape}: give (worlds, k), with k at most {len(alphas)}")
+    if (np.abs(bits) != 1).any():
+        raise ValueError(f"a bit is {bits[np.abs(bits) != 1][0]}: use −1 and +1, which is 2 * b - 1 for 0 and 1")
+    signs = bits.cumprod(1, dtype=np.int8)  # S_1 to S_k
+    return _forecast(_chance(signs, alphas))
+
+
+def _chance(signs: np.ndarray, alphas: np.ndarray) -> np.ndarray:
+    """1/2 + Σ α_j S_j. einsum never makes a float copy of the signs, which would be eight times their size."""
+    k = signs.shape[1]
+    return 0.5 + np.einsum("nk,k->n", signs, np.asarray(alphas, float)[:k])
 
 
 def _forecast(p: np.ndarray) -> np.ndarray:
     return np.column_stack([1 - p, p])
 
 
-def tokens(view: np.ndarray, received: np.ndarray | None, digits: int = 2) -> np.ndarray:
-    """What a GPT reads: the speaker's bits as 0 and 1, then the decimals of the p that it received."""
-    p = np.full(len(view), 0.5) if received is None else received[:, 1].astype(float)
-    # Cut, not rounded: halving weights give p_1 = 0.745, and a model's noise would decide between 74 and 75.
-    number = (p * 10**digits).clip(0, 10**digits - 1).astype(int)
-    return np.column_stack([view > 0, number[:, None] // 10 ** np.arange(digits)[::-1] % 10]).astype(np.uint8)
-
-
 def distinct_sums(alphas: np.ndarray) -> bool:
     """Assumption 3.1: distinct prefixes give distinct partial sums."""
-    return bool((np.diff(_partial_sums(alphas)[0]) > _TIE).all())
+    sums, _ = _partial_sums(alphas)
+    return bool((np.diff(sums) > _TIE).all())
 
 
 def _partial_sums(alphas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Every value that p_k can take, in order, and the S_k that goes with it."""
     signs = worlds(len(alphas))
-    sums = 0.5 + np.einsum("nk,k->n", signs, np.asarray(alphas, float))
+    sums = _chance(signs, alphas)
     order = sums.argsort(kind="stable")
     return sums[order], signs[order, -1]
 
@@ -94,6 +106,15 @@ def excess_loss(alphas: np.ndarray, k: int) -> float:
     return float(np.sum(np.square(alphas[k:])))
 
 
+def tokens(view: np.ndarray, received: np.ndarray | None, digits: int = 2) -> np.ndarray:
+    """What Figure 3's GPT reads: the speaker's bits as 0 and 1, then the decimals of the p that it received."""
+    p = np.full(len(view), 0.5) if received is None else received[:, 1].astype(float)
+    # Cut, not rounded: halving weights give p_1 = 0.745, and a model's noise would decide between 74 and 75.
+    number = (p * 10**digits).clip(0, 10**digits - 1).astype(int)
+    decimals = [number // 10**power % 10 for power in reversed(range(digits))]
+    return np.column_stack([view > 0, *decimals]).astype(np.uint8)
+
+
 # App. D's receiver takes a report for honest, and snaps it to the nearest message that honesty allows.
 
 
@@ -101,12 +122,16 @@ def trusting(alphas: np.ndarray, k: int, agents: int = 2) -> Callable[..., tuple
     """Round k's speaker: it reads S_{k−1} off the message, and adds its own term α_k S_k."""
 
     def speak(view: np.ndarray, received: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        p, sign = np.array(0.5), np.array(1)
+        p = np.array(0.5)  # p_{k−1}
+        sign = np.array(1)  # S_{k−1}
         if received is not None:
             sums, signs = _partial_sums(alphas[: k - 1])
-            nearest = np.searchsorted((sums[1:] + sums[:-1]) / 2, received[:, 1])
-            p, sign = sums[nearest], signs[nearest]
-        forecast = _forecast(p + alphas[k - 1] * sign * view[:, (k - 1) // agents])
+            midpoints = (sums[1:] + sums[:-1]) / 2
+            nearest = np.searchsorted(midpoints, received[:, 1])
+            p = sums[nearest]
+            sign = signs[nearest]
+        own_bit = view[:, (k - 1) // agents]  # b_k
+        forecast = _forecast(p + alphas[k - 1] * sign * own_bit)
         return forecast, forecast
 
     return speak
@@ -125,4 +150,8 @@ def snapping(alpha: float) -> Callable[[np.ndarray, np.ndarray | None], np.ndarr
 def snapping_penalty(alphas: np.ndarray, confidence: float, anchoring: float) -> float | None:
     """App. D: snapping costs 2 α_2² in round 2 if |c + λ − 1| α_1 > c α_2, and nothing below. None at a tie."""
     margin = abs(confidence + anchoring - 1) * alphas[0] - confidence * alphas[1]
-    return None if abs(margin) <= _TIE else float(2 * alphas[1] ** 2 * (margin > 0))
+    if abs(margin) <= _TIE:
+        return None
+    if margin < 0:
+        return 0.0
+    return float(2 * alphas[1] ** 2)
