@@ -1,10 +1,11 @@
-"""Mazes (§5, App. E.1): drawing them, dealing their cells to agents, and reading and writing them.
+"""Mazes (§5, App. E.1): drawing them, dealing their cells to agents, and the text that a GPT reads. Needs NumPy alone.
 
 The task is from Davidson et al. (arXiv:2511.02687). A walker goes from the top left to the bottom right.
 
     walls     (mazes, size, size) booleans
     cell      an index into the grid, row by row
-    solution  an induced path: one with no shortcut between its own cells. A maze has exactly one.
+    path      an induced path from corner to corner: one with no shortcut between its own cells
+    solution  a maze's only open path
     step      one move of a solution, and one example for the agents
     owner     (mazes, size, size): the agent who sees each cell. Everyone sees the start and the goal.
     view      (steps, size² + 1): each cell as an index into SYMBOLS, then the walker's cell
@@ -20,10 +21,10 @@ from functools import cache
 import numpy as np
 
 MOVES = ("down", "right", "up", "left")
-SYMBOLS = ".#?@*"
-ALPHABET = SYMBOLS + "0123456789 "
-_HIDDEN, _START, _GOAL = 2, 3, 4  # after False for open, and True for a wall
-SIZES = range(3, 8)  # a maze's walls must fit in 64 bits, and its possible solutions in a list
+SYMBOLS = ".#?@*"  # open, wall, hidden, start or walker, goal
+CHARACTERS = SYMBOLS + "0123456789="  # the GPT's vocabulary
+SIZES = range(3, 8)  # larger grids have too many paths to list
+_OPEN, _WALL, _HIDDEN, _WALKER, _GOAL = range(5)
 
 
 @dataclass(frozen=True)
@@ -46,65 +47,12 @@ def generate(
     if n < 0:
         raise ValueError(f"cannot generate {n} mazes: ask for 0 or more")
     rng = np.random.default_rng(rng)
-    chunks = [np.zeros(0, np.uint64)]
-    while sum(map(len, chunks)) < n:
-        walls = rng.random((4096, size, size)) < wall_density
-        walls[:, 0, 0] = walls[:, -1, -1] = False
-        chunks.append(_keep_one_solution(walls, rng))
-    return _unpack(np.concatenate(chunks)[:n], size * size).reshape(n, size, size)
-
-
-def _keep_one_solution(walls: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Drop the unsolvable mazes. In the rest, pick an open path and wall a cell that only others use; repeat."""
-    bits, size = _pack(walls), walls.shape[1]
-    maze, path = _open_paths(walls)
-    solvable, used = np.unique(maze), _paths(size)[0][path]
-    while len(maze):
-        mazes, first, count = np.unique(maze, return_index=True, return_counts=True)
-        spare = np.bitwise_or.reduceat(used, first) & ~used[first + rng.integers(count)]
-        mazes, spare = mazes[count > 1], _unpack(spare[count > 1], size * size)
-        cell = (rng.random(spare.shape) + spare).argmax(1)
-        bits[mazes] |= np.uint64(1) << cell.astype(np.uint64)
-        undecided = np.repeat(count > 1, count) & (used & bits[maze] == 0)
-        maze, used = maze[undecided], used[undecided]
-    return bits[solvable]
-
-
-def _open_paths(walls: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Every (maze, path) pair in which the path meets no wall, ordered by maze."""
-    bits, masks = _pack(walls), _paths(walls.shape[1])[0]
-    chunk = 2**18 // len(masks)  # keeps each comparison in the processor's cache
-    pairs = [
-        np.flatnonzero(bits[i : i + chunk, None] & masks == 0) + i * len(masks) for i in range(0, len(bits), chunk)
-    ]
-    return np.divmod(np.concatenate([np.zeros(0, int), *pairs]), len(masks))
-
-
-@cache
-def _paths(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """All induced corner-to-corner paths of the empty grid: as bit masks, and as cells padded with -1."""
-    grid = [divmod(cell, size) for cell in range(size * size)]
-    near = [[i for i, (y, x) in enumerate(grid) if abs(y - row) + abs(x - col) == 1] for row, col in grid]
-    found, stack = [], [([0], {0})]
-    while stack:
-        path, barred = stack.pop()
-        if path[-1] == size * size - 1:
-            found.append(path)
-        else:
-            beside = barred.union(near[path[-1]])  # entering one of these later would leave a shortcut
-            stack += [([*path, cell], beside) for cell in near[path[-1]] if cell not in barred]
-    longest = max(map(len, found))
-    masks = np.array([sum(1 << cell for cell in path) for path in found], np.uint64)
-    return masks, np.array([path + [-1] * (longest - len(path)) for path in found], np.int8)
-
-
-def _pack(walls: np.ndarray) -> np.ndarray:
-    cells = walls.shape[1] ** 2
-    return walls.reshape(-1, cells) @ (np.uint64(1) << np.arange(cells, dtype=np.uint64))
-
-
-def _unpack(bits: np.ndarray, cells: int) -> np.ndarray:
-    return np.unpackbits(bits.astype("<u8")[:, None].view(np.uint8), axis=1, count=cells, bitorder="little").view(bool)
+    batches = [np.zeros((0, size * size), bool)]
+    while sum(map(len, batches)) < n:
+        walls = rng.random((4096, size * size)) < wall_density
+        walls[:, [0, -1]] = False  # the start and the goal
+        batches.append(_keep_one_solution(walls, rng))
+    return np.concatenate(batches)[:n].reshape(n, size, size)
 
 
 def solve(walls: np.ndarray) -> Steps:
@@ -113,15 +61,11 @@ def solve(walls: np.ndarray) -> Steps:
     size = walls.shape[-1]
     if walls.shape[1:] != (size, size) or size not in SIZES:
         raise ValueError(f"walls of shape {walls.shape}: give (mazes, size, size), with size {SIZES[0]} to {SIZES[-1]}")
-    maze, path = _open_paths(walls)
-    count = np.bincount(maze, minlength=len(walls))
-    if (count != 1).any():
-        bad = (count != 1).argmax()
-        raise ValueError(f"maze {bad} has {count[bad]} solutions: it needs exactly one")
-    cells = _paths(size)[1][path]
-    maze, t = np.nonzero(cells[:, 1:] >= 0)
+    cells = _paths(size).cells[_solutions(walls)]  # (mazes, longest), padded with -1
+    maze, t = np.nonzero(cells[:, 1:] >= 0)  # step t of a maze leads from its cell t to its cell t + 1
     stride = cells[maze, t + 1] - cells[maze, t]
-    return Steps(maze, cells[maze, t], (stride[:, None] == [size, 1, -size, -1]).argmax(1))
+    move = (stride[:, None] == [size, 1, -size, -1]).argmax(1)  # down, right, up, left
+    return Steps(maze, cells[maze, t], move)
 
 
 def deal(walls: np.ndarray, agents: int = 2, rng: np.random.Generator | int | None = None) -> np.ndarray:
@@ -131,68 +75,218 @@ def deal(walls: np.ndarray, agents: int = 2, rng: np.random.Generator | int | No
 
 def views(walls: np.ndarray, owner: np.ndarray, steps: Steps, agents: int = 2) -> list[np.ndarray]:
     """Each agent's view at every step."""
-    seen = []
+    owners = np.max(owner, initial=0) + 1
+    if owners > agents:
+        raise ValueError(f"the cells were dealt among {owners} agents, not {agents}: pass agents={owners}")
+    result = []
     for agent in range(agents):
-        cells = np.where(owner == agent, walls, np.int8(_HIDDEN)).reshape(len(walls), -1)
-        cells[:, 0], cells[:, -1] = _START, _GOAL
-        seen.append(np.column_stack([cells[steps.maze], steps.cell.astype(np.int8)]))
-    return seen
+        cells = np.where(owner == agent, walls, np.int8(_HIDDEN)).reshape(len(walls), -1)  # (mazes, size²)
+        cells[:, 0] = _WALKER
+        cells[:, -1] = _GOAL
+        result.append(np.column_stack([cells[steps.maze], steps.cell.astype(np.int8)]))
+    return result
+
+
+def serialise(view: np.ndarray, message: np.ndarray | None, digits: int = 4, backwards: bool = False) -> np.ndarray:
+    """§5.1: each step as the characters that a GPT reads, given as indices into CHARACTERS: (steps, T).
+
+    First come the cells, with @ where the walker stands. Then come the decimals of the four received
+    probabilities, if there is a message, and =, after which the GPT predicts the move. With two digits:
+
+        .@?        and the message 0.25, 0.70, 0.05, 0.00
+        #?.        are the characters  .@?#?.?.*25700500=
+        ?.*
+
+    `backwards` writes the cells from the goal to the start. A causal model has then read the way ahead
+    by the time that it reaches the walker.
+    """
+    if view.ndim != 2:
+        raise ValueError(f"the view has shape {view.shape}: give a row for each step, such as view[:1]")
+    if message is not None and np.shape(message) != (len(view), 4):
+        raise ValueError(f"the message has shape {np.shape(message)}: give four probabilities for each step")
+    cells = view[:, :-1].astype(np.int8)  # (steps, size²)
+    walker = view[:, -1]
+    cells[:, 0] = _OPEN  # the start is an open cell once it is left
+    cells[np.arange(len(view)), walker] = _WALKER
+    if backwards:
+        cells = cells[:, ::-1]
+    text = [cells]
+    if message is not None:
+        for p in np.transpose(message):
+            number = np.minimum((p.astype(float) * 10**digits).round(), 10**digits - 1)  # 1.00 is written as .99
+            text.append(CHARACTERS.index("0") + _digits(number, digits))
+    text.append(np.full(len(view), CHARACTERS.index("="), np.int8))
+    return np.column_stack(text)
+
+
+def _digits(number: np.ndarray, count: int) -> np.ndarray:
+    """(n, count): each whole number's last decimal digits, the highest first."""
+    powers = 10 ** np.arange(count)[::-1]
+    return (number.astype(int)[:, None] // powers % 10).astype(np.int8)
 
 
 def success(forecast: np.ndarray, steps: Steps) -> np.ndarray:
-    """For each maze, whether every move on its solution was right (§5.1)."""
-    return np.bincount(steps.maze, forecast.argmax(1) != steps.move) == 0
+    """§5.1: for each maze, whether every move on its solution was right. A forecast of NaN is wrong."""
+    wrong = (forecast.argmax(1) != steps.move) | np.isnan(forecast).any(1)
+    return np.bincount(steps.maze, wrong) == 0
+
+
+# The generator's rule (App. E.1), for one maze:
+#
+#     while more than one path is open:
+#         pick an open path at random
+#         wall a random cell that other open paths use, and this one does not
+#
+# It runs on thousands of mazes at once. The empty grid has few paths (832 at size 6), so a maze's open
+# paths fit in a short bit set: a row of 64-bit words, with one bit for each path.
+
+
+def _keep_one_solution(walls: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Drop the unsolvable mazes among walls (mazes, cells), and apply the rule to the others."""
+    paths = _paths(math.isqrt(walls.shape[1]))
+    open_paths = _open_paths(walls)
+    solvable = open_paths.any(1)
+    walls = walls[solvable]
+    open_paths = open_paths[solvable]
+    while len(undecided := np.flatnonzero(_count(open_paths) > 1)):
+        candidates = open_paths[undecided]
+        kept = _nth(candidates, rng.integers(_count(candidates)))
+        spare = _cells_used(candidates, paths) & ~paths.uses[kept]  # (undecided, cells)
+        cell = (rng.random(spare.shape) + spare).argmax(1)  # a random one of the spare cells
+        walls[undecided, cell] = True
+        open_paths[undecided] &= ~paths.through[cell]
+    return walls
+
+
+@dataclass(frozen=True)
+class _Paths:
+    """All paths of an empty grid."""
+
+    cells: np.ndarray  # (paths, longest): each path's cells in order, padded with -1
+    uses: np.ndarray  # (paths, cells) booleans
+    through: np.ndarray  # (cells, words): for each cell, the bit set of the paths that use it
+
+
+@cache
+def _paths(size: int) -> _Paths:
+    """A depth-first search from the start. A path may not enter a cell beside one that it has left."""
+    grid = [divmod(cell, size) for cell in range(size * size)]
+    neighbours = [[i for i, (y, x) in enumerate(grid) if abs(y - row) + abs(x - column) == 1] for row, column in grid]
+    found = []
+    stack = [([0], {0})]
+    while stack:
+        path, barred = stack.pop()
+        if path[-1] == size * size - 1:
+            found.append(path)
+            continue
+        beside = neighbours[path[-1]]
+        stack += [([*path, cell], barred.union(beside)) for cell in beside if cell not in barred]
+
+    cells = np.full((len(found), max(map(len, found))), -1, np.int8)
+    uses = np.zeros((64 * math.ceil(len(found) / 64), size * size), bool)  # padded to whole words
+    for i, path in enumerate(found):
+        cells[i, : len(path)] = path
+        uses[i, path] = True
+    through = np.packbits(uses.T.copy(), axis=1, bitorder="little").view("<u8")
+    return _Paths(cells, uses[: len(found)], through)
+
+
+def _open_paths(walls: np.ndarray) -> np.ndarray:
+    """(mazes, words): the bit set of the paths that meet no wall, for walls of shape (mazes, cells)."""
+    through = _paths(math.isqrt(walls.shape[1])).through
+    open_paths = np.tile(through[0], (len(walls), 1))  # every path goes through the start
+    for cell, is_wall in enumerate(walls.T):
+        open_paths[is_wall] &= ~through[cell]
+    return open_paths
+
+
+def _cells_used(sets: np.ndarray, paths: _Paths) -> np.ndarray:
+    """(mazes, cells): whether some path of a maze's set uses the cell."""
+    words = sets.T.copy()  # NumPy is several times faster along long rows
+    return np.column_stack([np.bitwise_or.reduce(words & through[:, None]) > 0 for through in paths.through])
+
+
+def _count(sets: np.ndarray) -> np.ndarray:
+    return np.bitwise_count(sets).sum(1, dtype=int)
+
+
+def _nth(sets: np.ndarray, n: np.ndarray) -> np.ndarray:
+    """The n-th path of each bit set, counted from 0: first find its word, then its bit."""
+    rows = np.arange(len(sets))
+    counts = np.bitwise_count(sets).astype(int)
+    before = counts.cumsum(1) - counts  # the paths in earlier words
+    word = (before + counts > n[:, None]).argmax(1)
+    bits = np.unpackbits(sets[rows, word][:, None].view(np.uint8), axis=1, bitorder="little")  # (mazes, 64)
+    bit = (bits.cumsum(1, dtype=np.uint8) > (n - before[rows, word])[:, None]).argmax(1)
+    return 64 * word + bit
+
+
+def _solutions(walls: np.ndarray) -> np.ndarray:
+    """The number of each maze's only open path."""
+    solutions = np.zeros(len(walls), int)
+    for first in range(0, len(walls), 4096):  # a batch at a time, so that the bit sets stay small
+        batch = walls[first : first + 4096]
+        open_paths = _open_paths(batch.reshape(len(batch), -1))
+        count = _count(open_paths)
+        if (count != 1).any():
+            bad = (count != 1).argmax()
+            raise ValueError(f"maze {first + bad} has {count[bad]} solutions: it needs exactly one")
+        solutions[first : first + 4096] = _nth(open_paths, np.zeros(len(batch), int))
+    return solutions
+
+
+# ---- Ours: the table for a Bayes oracle, and the grid network's input ----
 
 
 def prior(size: int = 4, wall_density: float = 0.3) -> tuple[np.ndarray, np.ndarray]:
-    """Every maze that generate() can draw, and its exact probability: the table for a Bayes oracle."""
+    """Every maze that generate() can draw, and its exact probability. Here a set of cells is an integer's bits."""
     if size not in (3, 4):
         raise ValueError(f"mazes of size {size} are too many to list: use size 3 or 4")
-    cells, paths = size * size, _paths(size)[0].tolist()
-    patterns = range(0, 2 ** (cells - 1), 2)  # no wall on the start or the goal
-    chance = {b: wall_density ** b.bit_count() * (1 - wall_density) ** (cells - 2 - b.bit_count()) for b in patterns}
+    cells = size * size
+    bit = 1 << np.arange(cells)
+    paths = (_paths(size).uses @ bit).tolist()
+    chance = {}
+    for walls in range(0, 2 ** (cells - 1), 2):  # no wall on the start or the goal
+        count = walls.bit_count()
+        chance[walls] = wall_density**count * (1 - wall_density) ** (cells - 2 - count)
+
     finished = []
-    for bits in patterns:  # a repair only adds a wall, so it passes chance to a pattern that is yet to come
-        open_paths = [path for path in paths if not path & bits]
-        if len(open_paths) == 1 and chance[bits] > 0:
-            finished.append(bits)
+    for walls in chance:  # the rule only adds walls, so it passes chance on to patterns that are yet to come
+        open_paths = [path for path in paths if not path & walls]
+        if len(open_paths) == 1 and chance[walls] > 0:
+            finished.append(walls)
         for kept in open_paths:
-            spare = [cell for cell in range(cells) if any((path & ~kept) >> cell & 1 for path in open_paths)]
+            spare = [cell for cell in bit.tolist() if any(path & ~kept & cell for path in open_paths)]
             for cell in spare:
-                chance[bits | 1 << cell] += chance[bits] / len(open_paths) / len(spare)
-    weights = np.array([chance[bits] for bits in finished])
-    return _unpack(np.array(finished), cells).reshape(-1, size, size), weights / weights.sum()
-
-
-# What a GPT reads
+                chance[walls | cell] += chance[walls] / len(open_paths) / len(spare)
+    weights = np.array([chance[walls] for walls in finished])
+    grids = np.array(finished)[:, None] & bit > 0
+    return grids.reshape(-1, size, size), weights / weights.sum()
 
 
 def grid_tokens(view: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The fast encoding: one sequence of cells serves a maze's steps, so the maze is read once, not ten times.
+    """The grid network's input: one sequence of cells serves a maze's steps, so it is read once, not ten times.
 
     Returns the cells (sequences, size²), and the rows of `view` that each serves (sequences, 2 size),
     padded with -1. The few solutions that are longer take a second sequence.
     """
-    cells, row, places = view[:, :-1], np.arange(len(view)), 2 * math.isqrt(view.shape[1])
-    starts = (view[:, -1] == 0) | np.r_[True, (cells[1:] != cells[:-1]).any(1)]
-    place = (row - np.maximum.accumulate(row * starts)) % places
-    rows = np.full(((place == 0).sum(), places), -1)
-    rows[(place == 0).cumsum() - 1, place] = row
-    return cells[place == 0], rows
+    cells = view[:, :-1]
+    row = np.arange(len(view))
+    slots = 2 * math.isqrt(view.shape[1])
+    starts_maze = (view[:, -1] == 0) | np.r_[True, (cells[1:] != cells[:-1]).any(1)]
+    first_row = np.maximum.accumulate(row * starts_maze)  # of each row's maze
+    slot = (row - first_row) % slots
+    starts_sequence = slot == 0
+    rows = np.full((starts_sequence.sum(), slots), -1)
+    rows[starts_sequence.cumsum() - 1, slot] = row
+    return cells[starts_sequence], rows
 
 
-def text_tokens(view: np.ndarray, message: np.ndarray, digits: int = 4) -> np.ndarray:
-    """The paper's encoding, as indices into ALPHABET: `@.?#?.?.* 12 0.2500 0.7500 0.0000 0.0000`."""
-    space, zero = np.full(len(view), ALPHABET.index(" "), np.int8), np.int8(ALPHABET.index("0"))
-    row, column = np.divmod(view[:, -1], np.int8(math.isqrt(view.shape[1])))
-    text = [view[:, :-1], space, zero + row, zero + column]
-    for number in (message.T.astype(float) * 10**digits).round().astype(int):
-        units, *decimals = (zero + (number // 10**power % 10).astype(np.int8) for power in range(digits, -1, -1))
-        text += [space, units, np.full_like(space, ALPHABET.index(".")), *decimals]
-    return np.column_stack(text)
+# ---- Ours: maze files ----
 
 
-# Mazes as text
+class FileError(ValueError):
+    """The text of a maze file is at fault."""
 
 
 def draw(view: np.ndarray) -> list[str]:
@@ -205,10 +299,15 @@ def dumps(walls: np.ndarray) -> str:
     """A maze file: on each line the cells row by row, `=`, and the solution in the letters d, r, u, l."""
     steps = solve(walls)
     solutions = np.split(steps.move, np.flatnonzero(np.diff(steps.maze)) + 1)
-    return "".join(
-        f"@{''.join(SYMBOLS[int(cell)] for cell in np.ravel(grid)[1:-1])}*={''.join(MOVES[m][0] for m in moves)}\n"
-        for grid, moves in zip(walls, solutions, strict=True)
-    )
+    lines = []
+    for grid, moves in zip(walls, solutions, strict=True):
+        inner = "".join(SYMBOLS[int(cell)] for cell in np.ravel(grid)[1:-1])
+        lines.append(f"@{inner}*={_letters(moves)}\n")
+    return "".join(lines)
+
+
+def _letters(moves: np.ndarray) -> str:
+    return "".join(MOVES[move][0] for move in moves)
 
 
 def loads(text: str, size: int = 6) -> np.ndarray:
@@ -220,44 +319,72 @@ def loads(text: str, size: int = 6) -> np.ndarray:
     lines = [(number, "".join(line.lower().split())) for number, line in enumerate(text.splitlines(), 1)]
     while lines and _is_title(lines[0][1], size):
         del lines[0]
-    mazes, rows = [], []
+    mazes = []
+    rows: list[tuple[int, str]] = []
     for number, line in [*lines, (0, "")]:
         if line:
             rows.append((number, line))
-        if rows and (not line or "=" in line or len(line) >= size * size or ("*" in line and len(rows) >= size)):
+        is_whole_maze = len(line) >= size * size
+        is_last_row = "=" in line or ("*" in line and len(rows) >= size)
+        if rows and (not line or is_whole_maze or is_last_row):
             mazes.append(_read_maze(rows, size))
             rows = []
     if not mazes:
-        raise ValueError(f"no maze found: draw one with @ . # and *, as {size} rows or on one line")
+        raise FileError(f"no maze found: draw one with @ . # and *, as {size} rows or on one line")
     return np.array(mazes)
 
 
 def _is_title(line: str, size: int) -> bool:
     """Words, and not a maze in other symbols, which is refused like any bad maze."""
     cells = line.partition("=")[0]
-    shaped = len(cells) in (size, size * size) and len(set(cells)) <= 4
-    return not (cells.startswith("@") or shaped or 2 * sum(map(cells.count, SYMBOLS)) > len(cells))
+    has_maze_shape = len(cells) in (size, size * size) and len(set(cells)) <= 4
+    is_mostly_symbols = 2 * sum(map(cells.count, SYMBOLS)) > len(cells)
+    return not (cells.startswith("@") or has_maze_shape or is_mostly_symbols)
 
 
 def _read_maze(rows: list[tuple[int, str]], size: int) -> np.ndarray:
-    first, cells, stated = rows[0][0], "", ""
+    first = rows[0][0]
+    cells = ""
     for number, line in rows:
         row, _, stated = line.partition("=")
         if unknown := re.search(r"[^.#@*]", row):
-            raise ValueError(f"line {number}: unknown character {unknown[0]!r}: use @ start, * goal, . open, # wall")
+            raise FileError(f"line {number}: unknown character {unknown[0]!r}: use @ start, * goal, . open, # wall")
         if len(rows) > 1 and len(row) != size:
-            raise ValueError(f"line {number}: a row of {len(row)} cells, where size {size} needs {size}")
+            raise FileError(f"line {number}: a row of {len(row)} cells, where size {size} needs {size}")
         cells += row
     if len(cells) != size * size:
-        raise ValueError(f"line {first}: a maze of {len(cells)} cells, where size {size} needs {size * size}")
+        raise FileError(f"line {first}: a maze of {len(cells)} cells, where size {size} needs {size * size}")
     if not re.fullmatch(r"@[.#]*\*", cells):
-        raise ValueError(f"line {first}: put the one @ at the top left, and the one * at the bottom right")
-    walls = np.array([cell == "#" for cell in cells]).reshape(1, size, size)
-    if not (solutions := len(_open_paths(walls)[0])):
-        raise ValueError(f"line {first}: the maze has no solution: remove a wall")
+        raise FileError(f"line {first}: put the one @ at the top left, and the one * at the bottom right")
+
+    walls = np.array([cell == "#" for cell in cells]).reshape(size, size)
+    [solutions] = _count(_open_paths(walls.reshape(1, -1)))
+    if solutions == 0:
+        raise FileError(f"line {first}: the maze has no solution: remove a wall")
     if solutions > 1:
-        raise ValueError(f"line {first}: the maze has {solutions} solutions: add walls until one is left")
-    solution = "".join(MOVES[move][0] for move in solve(walls).move)
+        raise FileError(f"line {first}: the maze has {solutions} solutions: add walls until one is left")
+    solution = _letters(solve(walls[None]).move)
     if stated not in ("", solution):
-        raise ValueError(f"line {rows[-1][0]}: the solution is {solution}, not {stated!r}: correct it, or leave it out")
-    return walls[0]
+        raise FileError(f"line {number}: the solution is {solution}, not {stated!r}: correct it, or leave it out")
+    return walls
+
+
+# ---- For programs and models that were made with version 1.0 ----
+
+ALPHABET = SYMBOLS + "0123456789 "
+
+
+def text_tokens(view: np.ndarray, message: np.ndarray, digits: int = 4) -> np.ndarray:
+    """Text with the walker as coordinates, as indices into ALPHABET: `@.?#?.?.* 12 0.2500 0.7500 0.0000 0.0000`.
+
+    A GPT learns this far more slowly than serialise()'s text.
+    """
+    zero = ALPHABET.index("0")
+    space = np.full(len(view), ALPHABET.index(" "), np.int8)
+    point = np.full(len(view), ALPHABET.index("."), np.int8)
+    row, column = np.divmod(view[:, -1], np.int8(math.isqrt(view.shape[1])))
+    text = [view[:, :-1], space, zero + row, zero + column]
+    for p in message.T:
+        number = zero + _digits((p.astype(float) * 10**digits).round(), digits + 1)
+        text += [space, number[:, 0], point, number[:, 1:]]
+    return np.column_stack(text)
