@@ -1,21 +1,23 @@
-"""A small GPT and the loop that fits it (§5.1). It knows no task. Needs torch alone.
+"""The paper's GPT and the loop that fits it (§5.1, App. E.2). It knows no task. Needs torch alone.
 
-The model reads a sequence of tokens, and forecasts an action at chosen places in it.
+The GPT reads a sequence of tokens, and predicts the action that comes after the last one.
 
-    tokens   (B, T) integers
-    at       (B, Q) the places at which a forecast is wanted
-    message  (B, Q, actions) a distribution received for each forecast, or None if it is among the tokens
-    x        (B, T, width) the tokens' states; H heads split the width into d each
+    tokens  (B, T) integers: a batch of B sequences of T tokens
+    x       (B, T, width) the tokens' states
+    H, d    the attention heads, and the width of each: H d = width
+    logits  (B, actions)
 
-Text (grid = 0) is the paper's model: causal, with LayerNorm and GELU. A grid is the fast one: tokens are
-the cells of a square, and one pass over them serves all Q forecasts. docs/speed.md has what each trick buys.
+It is the textbook decoder: learned positions, LayerNorm before each layer, causal attention, GELU. It has
+no dropout, and no bias terms in its blocks. What we added follows it: the grid network, Muon, and a
+trainer with checkpoints and several processes.
 """
 
 from __future__ import annotations
 
 import math
+from abc import ABCMeta
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,197 +27,432 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Config:
-    vocabulary: int
-    length: int
+    vocabulary: int  # distinct tokens
+    length: int  # the longest sequence
     actions: int
     width: int = 32
     layers: int = 4
     heads: int = 4
-    grid: int = 0  # the square's side, or 0 for text
+    grid: int = 0  # the grid network alone: the side of its square
+    message_floor: float = 1e-6  # the grid network alone: see GridNet
+    expansion: int = 4  # a block's MLP is this many times as wide as x
+    embedding_scale: float = 1.0  # the standard deviation of the embeddings at the start
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     """softmax(q kᵀ / √d + bias) v, for q of shape (B, H, Q, d), and k and v of shape (B, H, T, d)."""
     if q.is_cuda:  # the same sum as one fused kernel
         return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype).contiguous().expand(*q.shape[:3], -1))
-    return (q / math.sqrt(q.shape[-1]) @ k.mT + bias).softmax(-1) @ v
+    scores = q / math.sqrt(q.shape[-1]) @ k.mT  # (B, H, Q, T): how well each query matches each key
+    weights = (scores + bias).softmax(-1)
+    return weights @ v  # (B, H, Q, d)
 
 
-class Block(nn.Module):
-    """Attention, then an MLP. x attends to itself, or else stands at the places `at` of a context."""
+def _split_heads(x: Tensor, heads: int) -> Tensor:
+    """(B, T, width) -> (B, H, T, d)"""
+    return x.unflatten(2, (heads, -1)).transpose(1, 2)
 
-    def __init__(self, config: Config, heads: int, by_content: bool) -> None:
+
+def _merge_heads(x: Tensor) -> Tensor:
+    """(B, H, T, d) -> (B, T, width)"""
+    return x.transpose(1, 2).flatten(2)
+
+
+class _CausalBlock(nn.Module):
+    """Attention to the tokens so far, then an MLP. Each adds its result to x."""
+
+    def __init__(self, config: Config, heads: int) -> None:
         super().__init__()
-        width, text = config.width, not config.grid
-        self.heads, self.by_content = heads, by_content
-        self.bias = _CausalBias(config.length) if text else _OffsetBias(config.grid, heads)
-        self.norm1, self.norm2 = _norm(config), _norm(config)
-        if by_content:
-            self.query, self.key = nn.Linear(width, width, bias=False), nn.Linear(width, width, bias=False)
-        self.value, self.out = nn.Linear(width, width, bias=False), nn.Linear(width, width, bias=False)
-        hidden = width * (4 if text else 2)
-        self.up, self.down = nn.Linear(width, hidden, bias=False), nn.Linear(hidden, width, bias=False)
-        self.activation = nn.GELU() if text else nn.LeakyReLU()
+        width = config.width
+        self.heads = heads
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
+        self.query = nn.Linear(width, width, bias=False)
+        self.key = nn.Linear(width, width, bias=False)
+        self.value = nn.Linear(width, width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.up = nn.Linear(width, config.expansion * width, bias=False)
+        self.down = nn.Linear(config.expansion * width, width, bias=False)
+        future = torch.full((config.length, config.length), -math.inf).triu(1)  # −∞ where a key follows its query
+        self.mask = nn.Buffer(future, persistent=False)
 
-    def forward(self, x: Tensor, context: Tensor | None = None, at: Tensor | None = None) -> Tensor:
-        def split(states: Tensor) -> Tensor:  # (B, T, width) -> (B, H, T, d)
-            return states.unflatten(2, (self.heads, -1)).transpose(1, 2)
-
-        seen, bias = self.norm1(x if context is None else context), self.bias()
-        if at is not None:
-            bias = bias.index_select(1, at.flatten()).unflatten(1, at.shape).transpose(0, 1)  # (B, H, Q, T)
-        v = split(self.value(seen))
-        if self.by_content:
-            q = self.query(seen if context is None else self.norm1(x))
-            heard = attention(split(q), split(self.key(seen)), v, bias).transpose(1, 2)
-        else:
-            # With scores from the bias alone, one (T, T) matrix a head serves the whole batch.
-            # That saves the thousands of tiny products and softmaxes on which a CPU is slow.
-            heard = torch.einsum("hqk,bhkd->bqhd", bias.softmax(-1), v)
-        x = x + self.out(heard.flatten(2))
-        return x + self.down(self.activation(self.up(self.norm2(x))))
+    def forward(self, x: Tensor, start: int = 0) -> Tensor:
+        """The new states of the Q tokens from position `start` on: (B, Q, width)."""
+        T = x.shape[1]
+        h = self.norm1(x)
+        q = _split_heads(self.query(h[:, start:]), self.heads)  # (B, H, Q, d)
+        k = _split_heads(self.key(h), self.heads)  # (B, H, T, d)
+        v = _split_heads(self.value(h), self.heads)  # (B, H, T, d)
+        attended = attention(q, k, v, self.mask[start:T, :T])  # (B, H, Q, d)
+        x = x[:, start:] + self.out(_merge_heads(attended))  # (B, Q, width)
+        return x + self.down(F.gelu(self.up(self.norm2(x))))
 
 
-def _norm(config: Config) -> nn.Module:
-    return nn.Identity() if config.grid else nn.LayerNorm(config.width)
+class CausalGPT(nn.Module):
+    """The paper's model (App. E.2)."""
 
-
-class _CausalBias(nn.Module):
-    """(1, T, T): no token looks ahead."""
-
-    def __init__(self, length: int) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        self.mask = nn.Buffer(torch.full((1, length, length), -math.inf).triu(1), persistent=False)
+        _check_heads(config)
+        self.config = config
+        self.embed = nn.Embedding(config.vocabulary, config.width)  # a vector for each token
+        self.place = nn.Parameter(torch.randn(config.length, config.width))  # and one for each position
+        self.blocks = nn.ModuleList(_CausalBlock(config, config.heads) for _ in range(config.layers - 1))
+        self.last = _CausalBlock(config, config.heads)
+        self.norm = nn.LayerNorm(config.width)
+        self.head = nn.Linear(config.width, config.actions)
+        with torch.no_grad():
+            self.embed.weight.mul_(config.embedding_scale)
+            self.place.mul_(config.embedding_scale)
+            self.head.weight.zero_()  # the first forecasts are close to uniform
 
-    def forward(self) -> Tensor:
-        return self.mask
+    def forward(self, tokens: Tensor) -> Tensor:
+        T = tokens.shape[1]
+        x = self.embed(tokens.long()) + self.place[:T]  # (B, T, width)
+        for block in self.blocks:
+            x = block(x)
+        # Only the last token's state is read, so the last block computes no other.
+        # That changes no result, and saves most of a block's time.
+        x = self.last(x, start=T - 1)  # (B, 1, width)
+        return self.head(self.norm(x[:, 0]))  # (B, actions)
+
+    def forecast(self, *inputs: Any) -> Tensor:
+        """forecast(tokens): the probabilities (n, actions) for any number of sequences, as an array or a tensor."""
+        return _forecast(self, inputs)
 
 
-class _OffsetBias(nn.Module):
-    """(H, T, T): a learned score for each (row, column) offset. Each head starts by looking at one neighbour."""
+@dataclass(frozen=True)
+class Plan:
+    """How to train: `steps` updates, each on `batch` examples."""
+
+    steps: int
+    batch: int
+    rate: float  # the peak learning rate
+    optimizer: str = "muon"  # "adamw" is the paper's. Muon is ours, and needs far fewer steps.
+    seed: int = 0  # of the examples' order, and in fit() of the first weights
+    warm_up: int = 0  # AdamW: the steps in which the rate rises to its peak
+    final_rate: float = 0.0  # AdamW: the rate at the end
+
+    def schedule(self, step: int) -> float:
+        """The learning rate at this step, as a share of the peak."""
+        return _cosine(self, step) if self.optimizer == "adamw" else _trapezoid(self, step)
+
+
+def _cosine(plan: Plan, step: int) -> float:
+    """App. E.2: a linear warm-up, then half a cosine down to the final rate."""
+    if step < plan.warm_up:
+        return (step + 1) / plan.warm_up
+    final = min(plan.final_rate / plan.rate, 1)
+    angle = math.pi * (step - plan.warm_up) / (plan.steps - plan.warm_up)
+    return final + (1 - final) * (1 + math.cos(angle)) / 2
+
+
+def fit(config: Config, tokens: Any, labels: Any, plan: Plan) -> CausalGPT:
+    """A fresh GPT, trained to predict labels (n,) from tokens (n, T). Arrays and tensors are both accepted."""
+    tokens, labels = _checked(config, tokens, labels)
+    torch.manual_seed(plan.seed)
+    model = CausalGPT(config).to(tokens.device)
+    optimizers = _optimizers(model, plan)
+    for step, rows in enumerate(_batches(len(labels), plan)):
+        logits = model(tokens[rows])  # (B, actions)
+        loss = F.cross_entropy(logits, labels[rows])
+        model.zero_grad()
+        loss.backward()
+        _update(optimizers, plan.rate * plan.schedule(step))
+    return model
+
+
+def _batches(n: int, plan: Plan) -> Tensor:
+    """(steps, batch): the rows of each step. Every pass over the n examples has a new random order."""
+    generator = torch.Generator().manual_seed(plan.seed)
+    needed = plan.steps * plan.batch
+    passes = [torch.randperm(n, generator=generator).int() for _ in range(math.ceil(needed / n))]
+    return torch.cat(passes)[:needed].view(plan.steps, plan.batch)
+
+
+def _adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    can_fuse = parameters[0].device.type in ("cpu", "cuda")  # one call for all parameters, not one for each
+    return torch.optim.AdamW(parameters, betas=(0.9, 0.99), fused=can_fuse)
+
+
+def _update(optimizers: list[torch.optim.Optimizer], rate: float) -> None:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.step()
+
+
+@torch.no_grad()
+def _forecast(model: CausalGPT | GridNet, inputs: tuple[Any, ...]) -> Tensor:
+    """The softmax of the model's logits, a batch at a time, in float32 on the CPU."""
+    device = model.place.device
+    size = 256 if device.type == "cpu" else 4096  # a CPU is fastest while a batch fits in its cache
+    forecasts = []
+    for batch in zip(*(torch.as_tensor(x).split(size) for x in inputs), strict=True):
+        logits = model(*(x.to(device) for x in batch))
+        forecasts.append(logits.softmax(-1))
+    return torch.cat(forecasts).cpu()
+
+
+def _check_heads(config: Config) -> None:
+    if config.width % config.heads:
+        raise ValueError(f"width {config.width} cannot be split among {config.heads} heads: use a multiple")
+
+
+def _checked(config: Config, tokens: Any, labels: Any) -> tuple[Tensor, Tensor]:
+    tokens = torch.as_tensor(tokens)
+    labels = torch.as_tensor(labels, device=tokens.device)
+    if tokens.ndim != 2 or labels.shape != tokens.shape[:1] or not len(labels):
+        raise ValueError(f"tokens {tuple(tokens.shape)} and labels {tuple(labels.shape)}: give shapes (n, T) and (n,)")
+    if tokens.shape[1] > config.length:
+        raise ValueError(f"sequences of {tokens.shape[1]} tokens are too long: raise the length of {config.length}")
+    for name, values, count in [("tokens", tokens, config.vocabulary), ("labels", labels, config.actions)]:
+        low = values.min().item()
+        high = values.max().item()
+        if low < 0 or high >= count or (values % 1).any():
+            raise ValueError(f"the {name} run from {low} to {high}: use whole numbers from 0 to {count - 1}")
+    return tokens, labels.long()
+
+
+# ---- Ours: the grid network ----
+#
+# It is no GPT. Its tokens are the cells of a square, which see each other in all directions, and one pass
+# over them serves Q forecasts. That makes it fast enough for a default. docs/speed.md has what each part buys.
+#
+#     at       (B, Q) the cells at which a forecast is wanted
+#     message  (B, Q, actions) the distribution that was received for each forecast
+
+
+class _OffsetScores(nn.Module):
+    """(H, T, T): a learned attention score for each (row, column) offset. Each head starts on one neighbour."""
 
     def __init__(self, side: int, heads: int) -> None:
         super().__init__()
-        span = 2 * side - 1
-        place = (torch.arange(side)[:, None] * span + torch.arange(side)).flatten()
-        self.offset = nn.Buffer(place - place[:, None] + span**2 // 2, persistent=False)
-        neighbour = span**2 // 2 + torch.tensor([span, 1, -span, -1])[torch.arange(heads) % 4]
-        self.score = nn.Parameter(3.0 * F.one_hot(neighbour, span**2))
+        span = 2 * side - 1  # offsets along one axis
+        centre = span**2 // 2  # the number of the offset (0, 0)
+        position = (torch.arange(side)[:, None] * span + torch.arange(side)).flatten()  # (T,)
+        self.offset = nn.Buffer(centre + position - position[:, None], persistent=False)  # (T, T)
+        neighbours = centre + torch.tensor([span, 1, -span, -1])  # below, right, above, left
+        self.score = nn.Parameter(3.0 * F.one_hot(neighbours[torch.arange(heads) % 4], span**2))
 
     def forward(self) -> Tensor:
         return self.score.index_select(1, self.offset.flatten()).unflatten(1, self.offset.shape)
 
 
-class GPT(nn.Module):
+class _OffsetBlock(nn.Module):
+    """Attention whose scores depend on the offset alone, then an MLP.
+
+    One (T, T) matrix a head serves the whole batch. That saves thousands of tiny products and softmaxes,
+    on which a CPU is slow.
+    """
+
+    def __init__(self, config: Config, heads: int) -> None:
+        super().__init__()
+        width = config.width
+        self.heads = heads
+        self.bias = _OffsetScores(config.grid, heads)
+        self.value = nn.Linear(width, width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.up = nn.Linear(width, 2 * width, bias=False)
+        self.down = nn.Linear(2 * width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights = self.bias().softmax(-1)  # (H, T, T)
+        v = _split_heads(self.value(x), self.heads)  # (B, H, T, d)
+        attended = torch.einsum("hqk,bhkd->bqhd", weights, v)
+        x = x + self.out(attended.flatten(2))
+        return x + self.down(F.leaky_relu(self.up(x)))
+
+
+class _ReadingBlock(nn.Module):
+    """The states x of the cells `at` attend to all cells, by content and by offset. Then an MLP."""
+
+    def __init__(self, config: Config, heads: int) -> None:
+        super().__init__()
+        width = config.width
+        self.heads = heads
+        self.bias = _OffsetScores(config.grid, heads)
+        self.query = nn.Linear(width, width, bias=False)
+        self.key = nn.Linear(width, width, bias=False)
+        self.value = nn.Linear(width, width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.up = nn.Linear(width, 2 * width, bias=False)
+        self.down = nn.Linear(2 * width, width, bias=False)
+
+    def forward(self, x: Tensor, cells: Tensor, at: Tensor) -> Tensor:
+        scores = self.bias().index_select(1, at.flatten())  # (H, B Q, T)
+        scores = scores.unflatten(1, at.shape).transpose(0, 1)  # (B, H, Q, T)
+        v = _split_heads(self.value(cells), self.heads)  # (B, H, T, d)
+        q = _split_heads(self.query(x), self.heads)  # (B, H, Q, d)
+        k = _split_heads(self.key(cells), self.heads)  # (B, H, T, d)
+        x = x + self.out(_merge_heads(attention(q, k, v, scores)))
+        return x + self.down(F.leaky_relu(self.up(x)))
+
+
+class GridNet(nn.Module):
+    """Our fast network for a square of cells. It receives the message m as numbers: m and log(m + message_floor).
+
+    With a tiny floor it learns to hear differences far below any digit that the paper's agents send, and the
+    slightest bias upsets it. The experiments use 0.02.
+    """
+
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config, width, text = config, config.width, not config.grid
-        if width % config.heads:
-            raise ValueError(f"width {width} cannot be split among {config.heads} heads: use a multiple")
+        _check_heads(config)
+        self.config = config
         # A cell is embedded with its eight neighbours, which does the work of a layer for far less.
-        self.embed = nn.Embedding(config.vocabulary, width) if text else nn.Conv2d(config.vocabulary, width, 3, 1, 1)
-        self.place = nn.Parameter(torch.randn(config.length, width) * (1 if text else 0.1))
-        self.blocks = nn.ModuleList(Block(config, config.heads, by_content=text) for _ in range(config.layers - 1))
-        self.last = Block(config, config.heads if text else 1, by_content=True)
-        if not text:
-            self.hear = nn.Linear(2 * config.actions, width, bias=False)
-            self.trust = nn.Parameter(torch.ones(()))
-        self.norm, self.head = _norm(config), nn.Linear(width, config.actions)
-        nn.init.zeros_(self.head.weight)
+        self.embed = nn.Conv2d(config.vocabulary, config.width, kernel_size=3, padding=1)
+        self.place = nn.Parameter(torch.randn(config.length, config.width) * 0.1)  # a vector for each cell
+        self.blocks = nn.ModuleList(_OffsetBlock(config, config.heads) for _ in range(config.layers - 1))
+        self.last = _ReadingBlock(config, heads=1)
+        self.hear = nn.Linear(2 * config.actions, config.width, bias=False)  # embeds the message
+        self.trust = nn.Parameter(torch.ones(()))  # the weight of log m in the logits
+        self.head = nn.Linear(config.width, config.actions)
+        nn.init.zeros_(self.head.weight)  # so an untrained network repeats its partner
 
     def forward(self, tokens: Tensor, at: Tensor, message: Tensor | None = None) -> Tensor:
         """Logits of shape (B, Q, actions)."""
-        tokens, at, side = tokens.long(), at.long(), self.config.grid
-        if side:
-            image = F.one_hot(tokens, self.config.vocabulary).float().unflatten(1, (side, side))
-            x = self.embed(image.permute(0, 3, 1, 2)).flatten(2).mT + self.place
-        else:
-            x = self.embed(tokens) + self.place
+        side = self.config.grid
+        at = at.long()
+        image = F.one_hot(tokens.long(), self.config.vocabulary).float()  # (B, T, vocabulary)
+        image = image.unflatten(1, (side, side)).permute(0, 3, 1, 2)  # (B, vocabulary, side, side)
+        cells = self.embed(image).flatten(2).mT + self.place  # (B, T, width)
         for block in self.blocks:
-            x = block(x)
-        # The last block runs on the asked places alone. They never see each other: in a maze, the
-        # next place would give the answer away.
-        asked = x.gather(1, at[..., None].expand(-1, -1, x.shape[2]))
+            cells = block(cells)
+        # The forecasts never see each other: in a maze, the next step's cell would give the answer away.
+        x = _states_at(cells, at)  # (B, Q, width)
         if message is None:
-            return self.head(self.norm(self.last(asked, x, at)))
-        log = (message + 1e-6).log()
-        asked = asked + self.hear(torch.cat([message, log / 4], -1))
-        return self.head(self.norm(self.last(asked, x, at))) + self.trust * log  # untrained, it repeats its partner
+            return self.head(self.last(x, cells, at))
+        log_message = (message + self.config.message_floor).log()
+        x = x + self.hear(torch.cat([message, log_message / 4], -1))
+        return self.head(self.last(x, cells, at)) + self.trust * log_message
+
+    def forecast(self, *inputs: Any) -> Tensor:
+        """forecast(tokens, at, message): the probabilities (n, Q, actions) for any number of sequences."""
+        return _forecast(self, inputs)
+
+
+def _states_at(x: Tensor, at: Tensor) -> Tensor:
+    """(B, T, width) and (B, Q) -> (B, Q, width)"""
+    return x.gather(1, at.long()[..., None].expand(-1, -1, x.shape[2]))
+
+
+# ---- Ours: Muon ----
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum, with each matrix's update made nearly orthogonal (Jordan et al., 2024).
+
+    Matrices of one shape are updated as one stack: they are so small that the time goes into calls, not sums.
+    """
+
+    def __init__(self, matrices: list[Tensor]) -> None:
+        shapes = sorted({matrix.shape for matrix in matrices})
+        groups = [{"params": [matrix for matrix in matrices if matrix.shape == shape]} for shape in shapes]
+        super().__init__(groups, {"lr": 0.02})
 
     @torch.no_grad()
-    def forecast(self, *inputs: Tensor) -> Tensor:
-        """forward()'s probabilities for any number of sequences, in float32 on the CPU."""
-        device = self.place.device
-        batches = zip(*(x.split(256 if device.type == "cpu" else 4096) for x in inputs), strict=True)
-        return torch.cat([self(*(x.to(device) for x in batch)).softmax(-1) for batch in batches]).cpu()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            matrices = group["params"]
+            rows, columns = matrices[0].shape
+            gradient = torch.stack([matrix.grad for matrix in matrices])  # (matrices, rows, columns)
+            momentum = self.state[matrices[0]].setdefault("momentum", torch.zeros_like(gradient))
+            momentum.lerp_(gradient, 0.15)  # a running mean of the gradients
+            updates = _orthogonalised(gradient.lerp(momentum, 0.85))  # Nesterov's look ahead
+            rate = group["lr"] * max(1, rows / columns) ** 0.5
+            for matrix, update in zip(matrices, updates, strict=True):
+                matrix.sub_(update, alpha=rate)
+
+
+def _orthogonalised(stack: Tensor) -> Tensor:
+    """Five Newton–Schulz steps, x ← a x + (b G + c G²) x with G = x xᵀ, push every singular value toward 1."""
+    tall = stack.shape[1] > stack.shape[2]
+    x = stack.mT if tall else stack  # so that G is the smaller square
+    x = x / (stack.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    for _ in range(5):
+        gram = x @ x.mT
+        polynomial = gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315)
+        x = x.baddbmm(polynomial, x, beta=3.4445)
+    return x.mT if tall else x
+
+
+def _trapezoid(plan: Plan, step: int) -> float:
+    """Muon's schedule: a warm-up over 3% of the steps, a plateau, and a line down to 0 over the last 80%."""
+    rising = (step + 1) / (0.03 * plan.steps)
+    falling = (1 - step / plan.steps) / 0.8
+    return min(rising, 1, falling)
+
+
+def _optimizers(model: CausalGPT | GridNet, plan: Plan) -> list[torch.optim.Optimizer]:
+    """AdamW for all parameters. Or Muon for the blocks' matrices, and AdamW for the rest."""
+    if plan.optimizer == "adamw":
+        return [_adamw(list(model.parameters()))]
+    if plan.optimizer != "muon":
+        raise ValueError(f"optimizer {plan.optimizer!r} is unknown: use 'adamw' or 'muon'")
+    layers = [layer for block in (*model.blocks, model.last) for layer in block.children()]
+    matrices: list[Tensor] = [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
+    rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
+    return [_adamw(rest), Muon(matrices)]
+
+
+# ---- Ours: fit()'s loop a step at a time, with weighted examples, checkpoints, devices and several processes ----
 
 
 class Examples(NamedTuple):
-    inputs: tuple[Tensor, ...]  # forward()'s arguments, for n sequences
+    """n sequences. The GPT makes one forecast for each, so its targets and weights have no axis Q."""
+
+    inputs: tuple[Tensor, ...]  # forward()'s arguments
     target: Tensor  # (n, Q) actions, or (n, Q, actions) distributions
     weight: Tensor  # (n, Q): each forecast's weight in the loss; 0 for padding
-
-
-@dataclass(frozen=True)
-class Plan:
-    steps: int
-    batch: int
-    rate: float
-    optimizer: str = "muon"  # or the paper's "adamw"
-    seed: int = 0  # of the examples' order
-
-    def schedule(self, step: int) -> float:
-        """The rate's factor: cosine decay for AdamW; a short warm-up, a plateau and a line to 0 for Muon."""
-        if self.optimizer == "adamw":
-            return (1 + math.cos(math.pi * step / self.steps)) / 2
-        return min((step + 1) / (0.03 * self.steps), 1, (1 - step / self.steps) / 0.8)
 
 
 class Trainer:
     """Fits a model: `while trainer.done < plan.steps: trainer.step()`. A restored state goes on exactly."""
 
-    def __init__(self, model: GPT, examples: Examples, plan: Plan) -> None:
-        self.model, self.plan, self.done = model, plan, 0
-        self._device = device = model.place.device
+    def __init__(self, model: Any, examples: Examples, plan: Plan) -> None:
+        self.model = model
+        self.plan = plan
+        self.done = 0
+        device = model.place.device
         self._data = [x.to(device) for x in (*examples.inputs, examples.target, examples.weight)]
-        n, shuffle = len(examples.target), torch.Generator().manual_seed(plan.seed)
-        epochs = [torch.randperm(n, generator=shuffle).int() for _ in range(math.ceil(plan.steps * plan.batch / n))]
-        self._order = torch.cat(epochs)[: plan.steps * plan.batch].view(plan.steps, -1).to(device)
+        self._batches = _batches(len(examples.target), plan).to(device)
+        self._optimizers = _optimizers(model, plan)
+        self._bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
-        muon = plan.optimizer == "muon"
-        matrices = [m.weight for b in (*model.blocks, model.last) for m in b.children() if isinstance(m, nn.Linear)]
-        rest = [p for p in model.parameters() if not (muon and any(p is m for m in matrices))]
-        adam = torch.optim.AdamW(rest, betas=(0.9, 0.99), fused=device.type in ("cpu", "cuda"))
-        self._optimizers = [adam, Muon(matrices)] if muon else [adam]
-        self._mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-
-        # Under torchrun, each process takes its slice of every batch, and their gradients are averaged.
-        self._rank, self._processes = (dist.get_rank(), dist.get_world_size()) if _distributed() else (0, 1)
-        self._forward = nn.parallel.DistributedDataParallel(model) if _distributed() else model
+        self._forward = model
+        self._processes = 1
+        if dist.is_available() and dist.is_initialized():
+            # Under torchrun, each process takes its slice of every batch, and their gradients are averaged.
+            self._forward = nn.parallel.DistributedDataParallel(model)
+            self._processes = dist.get_world_size()
+            self._batches = self._batches[:, dist.get_rank() :: self._processes]
 
     def step(self) -> Tensor:
         """One update. The loss stays on the device, since reading it would make the host wait."""
-        rows = self._order[self.done, self._rank :: self._processes]
+        rows = self._batches[self.done]
         *inputs, target, weight = (x.index_select(0, rows) for x in self._data)
-        with torch.autocast("cuda" if self._mixed else "cpu", torch.bfloat16, enabled=self._mixed):
+        with torch.autocast("cuda" if self._bfloat16 else "cpu", torch.bfloat16, enabled=self._bfloat16):
             logits = self._forward(*inputs)
-        losses = F.cross_entropy(logits.float().flatten(0, 1), target.flatten(0, 1), reduction="none")
-        loss = losses @ weight.flatten() * self._processes / (self.plan.batch * weight.shape[1])
+        last = weight.ndim - 1  # the axes up to this one count forecasts
+        losses = F.cross_entropy(logits.float().flatten(0, last), target.flatten(0, last), reduction="none")
+        forecasts = self.plan.batch * weight[0].numel()  # in the whole batch, over all processes
+        loss = losses @ weight.flatten() * self._processes / forecasts
         self.model.zero_grad()
         loss.backward()
-        for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = self.plan.rate * self.plan.schedule(self.done)
-            optimizer.step()
+        _update(self._optimizers, self.plan.rate * self.plan.schedule(self.done))
         self.done += 1
         return loss.detach()
 
     def state(self) -> dict[str, Tensor]:
         """A copy of all that restore() needs, as named tensors on the CPU."""
-        state = {"done": torch.tensor(self.done), **{f"model/{k}": v for k, v in self.model.state_dict().items()}}
+        state = {"done": torch.tensor(self.done)}
+        for name, value in self.model.state_dict().items():
+            state[f"model/{name}"] = value
         for i, optimizer in enumerate(self._optimizers):
             for parameter, entries in optimizer.state_dict()["state"].items():
-                state |= {f"{i}/{parameter}/{name}": value for name, value in entries.items()}
+                for name, value in entries.items():
+                    state[f"{i}/{parameter}/{name}"] = value
         return {name: value.to("cpu", copy=True) for name, value in state.items()}
 
     def restore(self, state: dict[str, Tensor]) -> None:
@@ -226,34 +463,79 @@ class Trainer:
         self.model.load_state_dict(under("model/"))
         for i, optimizer in enumerate(self._optimizers):
             groups = optimizer.state_dict()["param_groups"]
-            entries = {p: under(f"{i}/{p}/") for group in groups for p in group["params"]}
+            entries = {parameter: under(f"{i}/{parameter}/") for group in groups for parameter in group["params"]}
             optimizer.load_state_dict({"state": entries, "param_groups": groups})
 
 
-def _distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
+# ---- For programs that were written against version 1.0, where one class served as both networks ----
 
 
-class Muon(torch.optim.Optimizer):
-    """Nesterov momentum, with each matrix's update made nearly orthogonal (Jordan et al., 2024).
+class GPT(nn.Module, metaclass=ABCMeta):
+    """Becomes a GridNet if config.grid is set, and otherwise a CausalGPT that forecasts at the positions `at`."""
 
-    Matrices of one shape are updated as one stack: they are so small that the time goes into calls, not sums.
-    """
+    config: Config
 
-    def __init__(self, matrices: list[Tensor]) -> None:
-        shapes = sorted({m.shape for m in matrices})
-        super().__init__([{"params": [m for m in matrices if m.shape == shape]} for shape in shapes], {"lr": 0.02})
+    def __init__(self, config: Config) -> None:
+        network = _GridGPT if config.grid else _TextGPT
+        if not isinstance(self, network):
+            self.__class__ = network if type(self) is GPT else type(type(self).__name__, (type(self), network), {})
+        super().__init__(config)
 
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            matrices = group["params"]
-            gradient, (rows, columns) = torch.stack([m.grad for m in matrices]), matrices[0].shape
-            momentum = self.state[matrices[0]].setdefault("momentum", torch.zeros_like(gradient))
-            x = gradient.lerp(momentum.lerp_(gradient, 0.15), 0.85)
-            x = (x.mT if rows > columns else x) / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
-            for _ in range(5):  # Newton–Schulz: push every singular value toward 1
-                square = x @ x.mT
-                x = x.baddbmm(square.baddbmm(square, square, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-            for matrix, update in zip(matrices, x.mT if rows > columns else x, strict=True):
-                matrix.sub_(update, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
+    def forward(self, tokens: Tensor, at: Tensor, message: Tensor | None = None) -> Tensor:
+        network: Any = super()
+        if self.config.grid:
+            return network.forward(tokens, at, message)
+        text: Any = self
+        x = text.embed(tokens.long()) + text.place
+        for block in (*text.blocks, text.last):
+            x = block(x)
+        return text.head(text.norm(_states_at(x, at)))
+
+    def forecast(self, *inputs: Any) -> Tensor:
+        return _forecast(self, inputs)  # type: ignore[arg-type]
+
+
+class _TextGPT(GPT, CausalGPT):  # type: ignore[misc]
+    pass
+
+
+class _GridGPT(GPT, GridNet):
+    pass
+
+
+GPT.register(CausalGPT)
+GPT.register(GridNet)
+
+
+class Block(nn.Module):
+    """Any of the blocks above, by version 1.0's arguments. x attends to itself, or stands at `at` in a context."""
+
+    def __init__(self, config: Config, heads: int, by_content: bool) -> None:
+        super().__init__()
+        block: nn.Module = _ReadingBlock(config, heads) if config.grid else _CausalBlock(config, heads)
+        self.heads = heads
+        self.by_content = by_content
+        self.norm1 = self.norm2 = nn.Identity()
+        self.activation = nn.LeakyReLU() if config.grid else nn.GELU()
+        if not config.grid:
+            self.mask = nn.Buffer(block.get_buffer("mask")[None], persistent=False)
+            self.bias = self._mask
+        for name, layer in block.named_children():
+            if by_content or name not in ("query", "key"):
+                self.add_module(name, layer)
+
+    def _mask(self) -> Tensor:
+        return self.mask
+
+    def forward(self, x: Tensor, context: Tensor | None = None, at: Tensor | None = None) -> Tensor:
+        block: Any = self
+        h = self.norm1(x if context is None else context)
+        scores = self.bias() if at is None else self.bias()[:, at].transpose(0, 1)
+        v = _split_heads(block.value(h), self.heads)
+        if self.by_content:
+            q = _split_heads(block.query(self.norm1(x)), self.heads)
+            attended = attention(q, _split_heads(block.key(h), self.heads), v, scores)
+        else:
+            attended = scores.softmax(-1) @ v
+        x = x + block.out(_merge_heads(attended))
+        return x + block.down(self.activation(block.up(self.norm2(x))))
