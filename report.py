@@ -14,28 +14,36 @@ from typing import Any
 _FORMAT = 1
 
 
+class InputError(ValueError):
+    """A flag or a file is at fault, and the message says how to go on. A command shows it in one line."""
+
+
 def save(folder: str | Path, results: dict[str, Any]) -> Path:
     """Write results.json in one step. A number that is not finite becomes null, as JSON has no other."""
+    text = json.dumps({"format": _FORMAT, **results})
+    with_nulls = json.loads(text, parse_constant=lambda name: None)
     path = Path(folder, "results.json")
-    plain = json.loads(json.dumps({"format": _FORMAT, **results}), parse_constant=lambda name: None)
     draft = path.with_suffix(f".{os.getpid()}.tmp")
-    draft.write_text(json.dumps(plain, indent=1) + "\n", "utf-8")
+    draft.write_text(json.dumps(with_nulls, indent=1) + "\n", "utf-8")
     return draft.replace(path)
 
 
 def load(folder: str | Path) -> dict[str, Any]:
+    """Read the results.json in a folder."""
     path = Path(folder, "results.json")
     if Path(folder).is_file():
-        raise ValueError(f"{folder} is a file: give the folder that holds results.json")
+        raise InputError(f"{folder} is a file: give the folder that holds results.json")
     if not path.exists():
-        raise ValueError(f"{path} does not exist: run an experiment first, or name its folder with --out")
+        raise InputError(f"{path} does not exist: run an experiment first, or name its folder with --out")
     try:
         results = json.loads(path.read_text("utf-8-sig"))
-        version, _, _ = results["format"], results["config"]["command"], results["rows"]
+        is_whole = "format" in results and "rows" in results and "command" in results["config"]
     except (ValueError, KeyError, TypeError):
-        raise ValueError(f"{path} is damaged: run its experiment again") from None
-    if version != _FORMAT:
-        raise ValueError(f"{path} has format {version}: upgrade collabgap to read it")
+        is_whole = False
+    if not is_whole:
+        raise InputError(f"{path} is damaged: run its experiment again")
+    if results["format"] != _FORMAT:
+        raise InputError(f"{path} has format {results['format']}: upgrade collabgap to read it")
     return results
 
 
@@ -43,12 +51,13 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """Aligned columns. An empty row is a blank line."""
     cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(len(row[i]) for row in cells if row) for i in range(len(header))]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    lines = ["  ".join(map(str.ljust, row, widths)) for row in cells]
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def printable(text: str) -> str:
-    """Text from a file or a model cannot steer the terminal."""
-    return "".join(c if c.isprintable() else " " for c in text)
+    """Replace control characters, so that text from a file or a model cannot steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def bar(share: float, width: int = 20) -> str:
@@ -68,24 +77,39 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """Progress with time left, on standard error. `later` counts the work that follows this stage."""
+    """Progress with time left, on standard error. `later` counts the work that follows this stage.
+
+    In a terminal one line is redrawn. In a log, a line is added every half minute.
+    """
 
     def __init__(self, label: str, total: int, done: int = 0, later: int = 0) -> None:
-        self._label, self._total, self._first, self._later = label, total, done, later
-        self._live, self._start, self._shown = sys.stderr.isatty(), time.monotonic(), -math.inf
+        self._label = label
+        self._total = total
+        self._done_before = done
+        self._later = later
+        self._in_terminal = sys.stderr.isatty()
+        self._started = time.monotonic()
+        self._last_shown = -math.inf
 
     def __enter__(self) -> Progress:
         return self
 
-    def update(self, done: int) -> None:
+    def update(self, done: int, note: str = "") -> None:
         now = time.monotonic()
-        due = now - self._start > 1 and now - self._shown > (0.2 if self._live else 30)
-        if due and self._first < done < self._total:
-            left = (now - self._start) / (done - self._first) * (self._total - done + self._later)
-            line = f"{self._label}: {done:,} of {self._total:,}, about {duration(left)} left"
-            print(f"\r{line:<79}" if self._live else f"{line}\n", end="", file=sys.stderr, flush=True)
-            self._shown = now
+        pause = 0.2 if self._in_terminal else 30
+        is_due = now - self._started > 1 and now - self._last_shown > pause
+        if not is_due or not self._done_before < done < self._total:
+            return
+        seconds_each = (now - self._started) / (done - self._done_before)
+        left = seconds_each * (self._total - done + self._later)
+        parts = [f"{done:,} of {self._total:,}", note, f"about {duration(left)} left"]
+        line = f"{self._label}: {', '.join(filter(None, parts))}"
+        if self._in_terminal:
+            print(f"\r{line:<79}", end="", file=sys.stderr, flush=True)
+        else:
+            print(line, file=sys.stderr, flush=True)
+        self._last_shown = now
 
     def __exit__(self, *error: object) -> None:
-        if self._live and self._shown > -math.inf:
+        if self._in_terminal and self._last_shown > -math.inf:
             print(f"\r{'':<79}\r", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,144 @@
+"""§5.1 and Figures 4 and 5: trained agents talk about mazes, honestly, with a bias, and with the bias repaired."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import collabgap
+import report
+import transcripts
+from collabgap import Speaker
+from experiments import maze_networks, maze_oracle, memory, output, rows, tables
+from experiments.arms import Arm, as_repair, calibrator_title, fit_calibrator, list_arms
+from experiments.maze_sets import Mazes, MazeSource
+from experiments.networks import Learner
+from experiments.rows import Played
+from maze import MOVES
+
+
+def run(args: Namespace) -> dict[str, Any]:
+    memory.check_mazes(args, len(trained_arms(args)), args.n_train)
+    return rows.over_seeds(args.seed, lambda seed: run_seed(args, seed))
+
+
+def run_seed(args: Namespace, seed: int) -> dict[str, Any]:
+    test = test_set(args, seed)
+    played = play(args, seed, test)
+    if args.transcripts and output.is_first_process():
+        for arm, forecasts in played.items():
+            name = output.seeded_name(f"{arm.model}-{arm.slug}", seed, args.seed)
+            write_transcript(Path(args.out, f"{name}.csv"), rows.messages(arm, forecasts[:, 0]), test)
+    return {
+        "mazes": len(test.walls),
+        "rows": rows.score(played, test),
+        "differences": rows.differences(played, test),
+        "won_back": rows.won_back(played, test),
+    }
+
+
+def play(args: Namespace, seed: int, test: Mazes) -> Played:
+    """Every arm's conversations about every step of the test mazes."""
+    played: Played = {}
+    if "oracle" in args.model:
+        played |= maze_oracle.play(test, args.protocol, args.rounds, args.wall_density)
+    if "gpt" not in args.model:
+        return played
+
+    source = MazeSource(args.size, args.wall_density, args.agents, seed)
+    learner = maze_networks.learner(args, seed)
+    agents = {protocol: train_agents(learner, source, protocol, args.rounds) for protocol in args.protocol}
+    calibration = source.draw("calibrate", args.n_calibrate)
+
+    arms = trained_arms(args)
+    with report.Progress("playing the arms", len(arms)) as progress:
+        for done, arm in enumerate(arms, 1):
+            speakers = distorted(agents[arm.protocol], arm)
+            if arm.calibrate != "none":
+                speakers = calibrated(speakers, arm, calibration, args.calibrator, seed)
+            turns = collabgap.converse(speakers, test.views)
+            played[arm] = np.array([[turn.forecast] for turn in turns])  # (rounds, 1 rollout, steps, 4)
+            progress.update(done)
+    return played
+
+
+def train_agents(learner: Learner, source: MazeSource, protocol: str, rounds: int) -> list[Speaker]:
+    """§5.1: a fresh network for each round, trained on the honest messages of the round before."""
+    if learner.has_kept(protocol, rounds):
+        return learner.kept_speakers(protocol, rounds)
+    for pool, last_round in learner.pools(rounds):  # at the laptop presets, one pool of mazes serves all rounds
+        training = source.draw("train", learner.n_train, pool)
+        fit_network = learner.fit_function(training.steps.move, protocol, rounds)
+        agents = collabgap.train_rounds(fit_network, training.views, last_round)
+    return agents
+
+
+def distorted(agents: list[Speaker], arm: Arm) -> list[Speaker]:
+    """§4: the agents stay as they were trained. The bias acts on what they say."""
+    if arm.biased:
+        return [collabgap.reporting(agent, collabgap.bias(arm.confidence, arm.anchoring)) for agent in agents]
+    if arm.round_to:  # ours
+        return [collabgap.reporting(agent, collabgap.rounding(arm.round_to)) for agent in agents]
+    return agents
+
+
+def calibrated(speakers: list[Speaker], arm: Arm, calibration: Mazes, kind: str, seed: int) -> list[Speaker]:
+    """§4: each round's reports pass through a calibrator, which is fitted on mazes of its own."""
+
+    def fit_repair(reports: np.ndarray, previous: np.ndarray | None) -> collabgap.Retelling:
+        calibrator = fit_calibrator(kind, seed, reports, calibration.steps.move, arm.calibrator_sees(previous))
+        return as_repair(calibrator, arm)
+
+    return collabgap.calibrate_rounds(speakers, calibration.views, fit_repair)
+
+
+def describe(args: Namespace, results: dict[str, Any]) -> str:
+    table = tables.success_table(results["rows"])
+    summary = tables.summary(results["rows"], results["won_back"])
+    return f"{heading(args, results)}\n\n{table}\n{summary}"
+
+
+# ---- From the flags to the arms, the test mazes, a heading and a transcript file ----
+
+
+def trained_arms(args: Namespace) -> list[Arm]:
+    return list_arms("gpt", args.protocol, args.confidence, args.anchoring, args.calibrate, args.round_to)
+
+
+def test_set(args: Namespace, seed: int) -> Mazes:
+    test = MazeSource(args.size, args.wall_density, args.agents, seed).test_set(args.n_test, args.test_mazes)
+    if "oracle" in args.model:
+        return maze_oracle.with_few_deals(test, args.splits)
+    return test
+
+
+def heading(args: Namespace, results: dict[str, Any]) -> str:
+    """What was scored, and which of the parts were the paper's."""
+    origin = "unseen" if args.size > 5 else "freshly drawn"  # small mazes recur
+    if args.test_mazes:
+        origin = "given"
+    agents = "one agent" if args.agents == 1 else f"{args.agents} agents"
+    lines = [f"{results['mazes']:,} {origin} {args.size} × {args.size} mazes, {agents}, {tables.seeds(args.seed)}."]
+    if "gpt" in args.model:
+        lines.append(f"Network: {tables.NETWORKS[args.encoding]}, {args.layers} layers of width {args.width}.")
+    if set(args.calibrate) - {"none"}:
+        lines[-1] += f" Calibrator: {calibrator_title(args.calibrator)}."
+    if any(Arm.of(row).biased for row in results["rows"]):
+        lines.append("Bias: c is the confidence, and λ the anchoring to the previous message.")
+    if "oracle" in args.model:
+        lines.append(f"The oracle is exact for the generator's distribution, given each of {args.splits} deals.")
+    return "\n".join(lines)
+
+
+def write_transcript(path: Path, sent: np.ndarray, mazes: Mazes) -> None:
+    """One conversation for each step, from the messages (rounds, steps, 4). A maze's steps form a group."""
+    header = ["conversation", "round", "label", *(f"p_{move}" for move in MOVES), "group"]
+    lines = (
+        [step + 1, k, MOVES[move], *(f"{p:.6g}" for p in message), f"maze {mazes.steps.maze[step] + 1}"]
+        for step, move in enumerate(mazes.steps.move)
+        for k, message in enumerate(sent[:, step], 1)
+    )
+    transcripts.write(path, header, lines)
