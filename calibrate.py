@@ -149,7 +149,7 @@ def _backward(weights: _Weights, layers: _Layers, d_logits: np.ndarray) -> _Weig
 class _Adam:
     """Adam moves each weight by its recent mean gradient over that gradient's recent size, so all learn at one pace.
 
-    The rate falls linearly to 0 over `steps`. The loss gains penalty / 2 times the squared weights.
+    The rate falls linearly to 0 over `steps`. The loss gains penalty / 2 times the squared entries of w1 and w2.
     """
 
     def __init__(self, weights: _Weights, steps: int, rate: float, penalty: float) -> None:
@@ -166,7 +166,9 @@ class _Adam:
         self.done += 1
         rate = self.rate * (1 - self.done / self.steps)
         for name, weight in self.weights.items():
-            gradient = gradients[name] + self.penalty * weight
+            gradient = gradients[name]
+            if weight.ndim == 2:
+                gradient = gradient + self.penalty * weight
             mean = self.mean[name]
             mean_square = self.mean_square[name]
             mean += (gradient - mean) / 10  # over about the last 10 steps: β₁ = 0.9
