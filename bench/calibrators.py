@@ -1,6 +1,6 @@
-"""Held-out log loss of the calibrator beside its peers, the bias estimate's accuracy, and their speed.
+"""The synthetic tables of docs/calibration.md: the calibrators beside their peers, their safety, and the bias estimate.
 
-pip install probmetrics numba scikit-learn
+pip install probmetrics numba scikit-learn    # for the table of peers only
 python -m bench.calibrators
 """
 
@@ -10,57 +10,92 @@ import argparse
 import time
 import warnings
 from collections.abc import Callable
+from itertools import product
+from typing import Any
 
 import numpy as np
 
 import calibrate
 import collabgap
 
+NEW_ROWS = 5000  # on which a fitted calibrator is scored
+
+# Forecasts
+
 
 def bayes(n: int, rng: np.random.Generator, news: float = 1.0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Exact Bayes forecasts of four actions after one Gaussian signal (prev) and after a second (p), and labels."""
+    """Exact Bayes forecasts of four actions after two Gaussian signals (p) and after the first (prev), and labels."""
     y = rng.integers(4, size=n)
-    first, second = (s * (s * np.eye(4)[y] + rng.normal(size=(n, 4))) for s in (1.2, news))
+    first = log_likelihoods(y, 4, 1.2, rng)
+    second = log_likelihoods(y, 4, news, rng)
     return normalised(np.exp(first + second)), normalised(np.exp(first)), y
+
+
+def dirichlet(n: int, actions: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As bayes(), for any number of actions. prev is drawn from Dirichlet(0.3), and the label from prev."""
+    prev = rng.dirichlet([0.3] * actions, n)
+    y = rng.multinomial(1, prev).argmax(1)
+    return normalised(prev * np.exp(log_likelihoods(y, actions, 1.0, rng))), prev, y
+
+
+def log_likelihoods(y: np.ndarray, actions: int, strength: float, rng: np.random.Generator) -> np.ndarray:
+    """Of each action, up to a constant, given a signal that is `strength` at the label, plus unit noise."""
+    signal = strength * np.eye(actions)[y] + rng.normal(size=(len(y), actions))
+    return strength * signal
 
 
 def normalised(weights: np.ndarray) -> np.ndarray:
     return weights / weights.sum(1, keepdims=True)
 
 
+def deferent(p: np.ndarray, prev: Any) -> np.ndarray:
+    """Bold where the speaker agrees with its partner's choice, and timid where it does not."""
+    agrees = p.argmax(1) == prev.argmax(1)
+    return normalised(p ** np.where(agrees, 2, 0.5)[:, None])
+
+
 DISTORTIONS: dict[str, collabgap.Retelling] = {
     "honest": lambda p, prev: p,
     "overconfident": lambda p, prev: normalised(p**2.5),
-    "clipped": collabgap.bias(2.0),
     "anchored": collabgap.bias(0.3, 0.5),
-    "rounded": collabgap.rounding(2),
-    "favourite": lambda p, prev: normalised(p * [3, 1, 1, 0.5]),
-    "slipped": lambda p, prev: (2 * p + np.roll(p, 1, axis=1)) / 3,
-    # The calibrator was tuned on the rows above, and never on this one: the speaker is bold where it agrees
-    # with its partner's choice, and timid where it does not.
-    "deferent": lambda p, prev: normalised(p ** np.where(p.argmax(1) == prev.argmax(1), 2, 0.5)[:, None]),
+    "deferent": deferent,
 }
 
-Method = Callable[[np.ndarray, np.ndarray, np.ndarray], collabgap.Retelling]  # (p, y, prev) -> repair
+
+def excess_loss(truth: np.ndarray, forecast: np.ndarray) -> float:
+    """The log loss above the true forecast's, in expectation over the label."""
+    return float((truth * np.log(truth.clip(1e-300) / forecast.clip(1e-300))).sum(1).mean())
 
 
-def without_zeros(p: np.ndarray) -> np.ndarray:
-    """A favour to the peers, which work on logarithms."""
-    return normalised(np.where(p == 0, 1e-3, p))
+# Methods. Each takes p, y, prev and the rows' groups, and gives a function from new p and prev to forecasts.
+
+Method = Callable[[np.ndarray, np.ndarray, Any, Any], collabgap.Retelling]
 
 
-def logistic(p: np.ndarray, y: np.ndarray, prev: np.ndarray) -> collabgap.Retelling:
+def raw(p: np.ndarray, y: np.ndarray, prev: Any, groups: Any) -> collabgap.Retelling:
+    return lambda p, prev: p
+
+
+def tuned(p: np.ndarray, y: np.ndarray, prev: Any, groups: Any) -> collabgap.Retelling:
+    return calibrate.Calibrator().fit(p, y, prev, groups=groups).predict
+
+
+def papers_mlp(p: np.ndarray, y: np.ndarray, prev: Any, groups: Any) -> collabgap.Retelling:
+    return calibrate.MLP().fit(p, y, prev).predict
+
+
+def logistic(p: np.ndarray, y: np.ndarray, prev: Any, groups: Any) -> collabgap.Retelling:
     from sklearn.linear_model import LogisticRegression
 
-    def features(p: np.ndarray, prev: np.ndarray) -> np.ndarray:
-        return np.log(np.hstack([without_zeros(p), prev]))
+    def features(p: np.ndarray, prev: Any) -> np.ndarray:
+        return np.hstack([np.log(without_zeros(x)) for x in (p, prev) if x is not None])
 
     model = LogisticRegression(max_iter=1000).fit(features(p, prev), y)
     return lambda p, prev: model.predict_proba(features(p, prev))
 
 
 def probmetrics(name: str) -> Method:
-    def fit(p: np.ndarray, y: np.ndarray, prev: np.ndarray) -> collabgap.Retelling:
+    def fit(p: np.ndarray, y: np.ndarray, prev: Any, groups: Any) -> collabgap.Retelling:
         from probmetrics.calibrators import get_calibrator
 
         model = get_calibrator(name, sms_print_init_info=False).fit(without_zeros(p), y)
@@ -69,64 +104,100 @@ def probmetrics(name: str) -> Method:
     return fit
 
 
+def without_zeros(p: np.ndarray) -> np.ndarray:
+    """The peers work on logarithms, so they get 0.001 in place of 0."""
+    return normalised(np.where(p == 0, 1e-3, p))
+
+
 METHODS: dict[str, Method] = {
-    "ours": lambda p, y, prev: calibrate.Calibrator().fit(p, y, prev).predict,
-    "none": lambda p, y, prev: lambda p, prev: p,
-    "paper's MLP": lambda p, y, prev: calibrate.Calibrator(plain=True).fit(p, y, prev).predict,
+    "raw": raw,
+    "tuned": tuned,
+    "paper's MLP": papers_mlp,
     "logistic": logistic,
     "temperature": probmetrics("temp-scaling"),
     "SMS": probmetrics("sms"),
 }
 
-
-def excess(distortion: str, rows: int, seed: int) -> list[float]:
-    """Each method's log loss above the honest forecast's, in expectation over the label, on 5,000 new rows."""
-    rng = np.random.default_rng([seed, rows])
-    (p, prev, y), (truth, new_prev, _) = bayes(rows, rng), bayes(5000, rng)
-    distort = DISTORTIONS[distortion]
-    repairs = [fit(distort(p, prev), y, prev) for fit in METHODS.values()]
-    forecasts = [repair(distort(truth, new_prev), new_prev) for repair in repairs]
-    return [float((truth * np.log(truth / q.clip(1e-12))).sum(1).mean()) for q in forecasts]
+# Tables
 
 
-def compare(first_seed: int) -> None:
-    print("| Forecasts | Rows |", " | ".join(METHODS), "| ours − best peer |")
-    print("|---" * (len(METHODS) + 3) + "|")
-    for distortion in DISTORTIONS:
-        for rows, seeds in ((100, 40), (1000, 12), (10_000, 4)):
-            losses = np.array([excess(distortion, rows, first_seed + seed) for seed in range(seeds)])
-            lead = losses[:, 0] - losses[:, 1 + losses.mean(0)[1:].argmin()]
-            cells = " | ".join(f"{loss:.4f}" for loss in losses.mean(0))
-            error = lead.std(ddof=1) / seeds**0.5
-            print(f"| {distortion} | {rows:,} | {cells} | {lead.mean():+.4f} ± {error:.4f} |", flush=True)
+def print_header(*names: str) -> None:
+    print()
+    print_row(*names)
+    print("|---" * len(names) + "|")
 
 
-def bias_estimates(seeds: int = 1000) -> None:
-    print("\n| c | λ | RMS ‖p − prev‖ | Both within 0.05 | c covered | λ covered |\n" + "|---" * 6 + "|")
-    for c, anchoring, news in ((0.3, 0.5, 1.0), (0.5, 0.0, 1.0), (0.8, 0.2, 0.455), (0.3, 0.5, 0.455)):
-        results = []
-        for seed in range(seeds):
-            p, prev, y = bayes(20_000, np.random.default_rng(seed), news)
-            b = calibrate.estimate_bias(collabgap.bias(c, anchoring)(p, prev), y, prev)
-            assert b.anchoring is not None and b.anchoring_ci is not None
-            close = max(abs(b.confidence - c), abs(b.anchoring - anchoring)) <= 0.05
-            covered = [low <= x <= high for x, (low, high) in ((c, b.confidence_ci), (anchoring, b.anchoring_ci))]
-            results.append([close, *covered])
-        shares = " | ".join(f"{share:.1%}" for share in np.mean(results, 0))
-        print(f"| {c} | {anchoring} | {((p - prev) ** 2).sum(1).mean() ** 0.5:.3f} | {shares} |", flush=True)
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def speed() -> None:
-    p, prev, y = bayes(1000, np.random.default_rng(0))
-    start = time.perf_counter()
-    calibrate.Calibrator().fit(DISTORTIONS["anchored"](p, prev), y, prev)
-    print(f"\nOne fit on 1,000 rows: {time.perf_counter() - start:.2f} s")
+def peers(first_seed: int) -> None:
+    """Each method's excess log loss on new rows, for each distortion."""
+    print_header("Reports", "Rows", *METHODS)
+    for name, distort in DISTORTIONS.items():
+        for rows, seeds in (100, 40), (1000, 12), (10_000, 4):
+            losses = np.empty((seeds, len(METHODS)))
+            for seed in range(seeds):
+                rng = np.random.default_rng([first_seed + seed, rows])
+                p, prev, y = bayes(rows, rng)
+                truth, new_prev, _ = bayes(NEW_ROWS, rng)
+                for column, fit in enumerate(METHODS.values()):
+                    repair = fit(distort(p, prev), y, prev, None)
+                    losses[seed, column] = excess_loss(truth, repair(distort(truth, new_prev), new_prev))
+            print_row(name, f"{rows:,}", *(f"{loss:.3f}" for loss in losses.mean(0)))
 
+
+def safety(first_seed: int) -> None:
+    """What the tuned calibrator loses on honest reports and leaves on biased ones, and the time of one fit."""
+    print_header("Actions", "Rows", "honest, self", "honest, conv", "biased, raw", "biased, conv", "Seconds")
+    distort = DISTORTIONS["anchored"]
+    for actions, (rows, seeds) in product((2, 4, 20, 100, 200), ((100, 40), (1000, 8), (10_000, 2))):
+        losses = []
+        seconds = []
+        for seed in range(first_seed, first_seed + seeds):
+            rng = np.random.default_rng([seed, rows])
+            p, prev, y = dirichlet(rows, actions, rng)
+            truth, new_prev, _ = dirichlet(NEW_ROWS, actions, rng)
+            biased = distort(truth, new_prev)
+            honest_self = tuned(p, y, None, None)(truth, None)
+            honest_conv = tuned(p, y, prev, None)(truth, new_prev)
+            start = time.process_time()
+            repair = tuned(distort(p, prev), y, prev, None)
+            seconds.append(time.process_time() - start)
+            losses.append([excess_loss(truth, q) for q in (honest_self, honest_conv, biased, repair(biased, new_prev))])
+        print_row(actions, f"{rows:,}", *(f"{loss:.4f}" for loss in np.mean(losses, 0)), f"{np.mean(seconds):.2f}")
+
+
+def estimates(first_seed: int) -> None:
+    """How often the 90% intervals hold the true c and λ, where each question has one row, or ten copies of it."""
+    c = 0.3
+    anchoring = 0.5
+    questions = 1000
+    print_header("Rows a question", "`groups`", "c covered", "λ covered")
+    for copies, grouped in (1, False), (10, False), (10, True):
+        covered = []
+        question = np.arange(questions).repeat(copies)
+        for seed in range(first_seed, first_seed + 1000):
+            p, prev, y = bayes(questions, np.random.default_rng(seed))
+            report = collabgap.bias(c, anchoring)(p, prev)
+            groups = question if grouped else None
+            bias = calibrate.estimate_bias(report[question], y[question], prev[question], groups=groups)
+            covered.append([holds(bias.confidence_ci, c), holds(bias.anchoring_ci, anchoring)])
+        print_row(copies, "given" if grouped else "not given", *(f"{share:.0%}" for share in np.mean(covered, 0)))
+
+
+def holds(interval: Any, value: float) -> bool:
+    low, high = interval
+    return low <= value <= high
+
+
+TABLES = {"peers": peers, "safety": safety, "estimates": estimates}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=1000, help="the first seed; the calibrator was tuned on 0 to 99")
-    warnings.simplefilter("ignore")
-    compare(parser.parse_args().seed)
-    bias_estimates()
-    speed()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--table", choices=TABLES, nargs="+", default=list(TABLES), help="default: all of them")
+    parser.add_argument("--seed", type=int, default=1000, help="the first seed; the calibrators were tuned below 1000")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")  # the peers warn when they stop before they have converged
+    for table in arguments.table:
+        TABLES[table](arguments.seed)
