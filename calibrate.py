@@ -19,7 +19,7 @@ import json
 import math
 import os
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -395,7 +395,7 @@ def _fit_map(p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None, group:
     outcome = np.asfortranarray(outcome[rows])
     if prev is not None:
         prev = np.asfortranarray(prev[rows])
-    row_weight = 1 / _design_effect(outcome - p, group[rows])
+    row_weight = 1 / _design_effect(p, outcome, prev, group[rows])
 
     models = [
         [_ZERO_VALUE],  # honest
@@ -417,11 +417,15 @@ def _fit_map(p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None, group:
     return {"knobs": thetas[shares > 1e-3], "shares": shares[shares > 1e-3]}
 
 
-def _design_effect(error: np.ndarray, group: np.ndarray) -> float:
-    """How many rows are worth one independent row: 1 if a group's errors are unrelated, its size if they are equal."""
-    error = error - error.mean(0)
-    variance_if_independent = np.sum(error**2) + 1e-12
-    variance = np.sum(_sum_by(group, error) ** 2)
+def _design_effect(p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None, group: np.ndarray) -> float:
+    """How many rows are worth one independent row: 1 if a group's rows are unrelated, its size if they are copies."""
+    # What each row says about the weight that p and prev deserve: its error's component along each of them.
+    reports = [p] if prev is None else [p, prev]
+    scores = np.column_stack([((outcome - p) * report).sum(1) for report in reports])  # (n, 1 or 2)
+    centre, whiten = _whitening(scores)
+    scores = (scores - centre) @ whiten
+    variance = np.sum(_sum_by(group, scores) ** 2)  # of the sum over all rows
+    variance_if_independent = np.sum(scores**2) + 1e-12
     return max(variance / variance_if_independent, 1.0)
 
 
@@ -766,7 +770,7 @@ def _array(x: Any) -> np.ndarray:
 def _numbers(x: Any, name: str, actions: list[str] | None) -> np.ndarray:
     """x as floats. A table's columns are put in the order of `actions`."""
     columns = _columns(x)
-    if columns is not None and actions is not None:
+    if actions is not None and columns is not None and len(columns) > 1:  # one column gets its own error
         by_name = dict(zip(_stems(columns), columns, strict=True))
         if sorted(_stems(columns)) != sorted(set(_stems(actions))):
             found = reprlib.repr(columns)
@@ -781,16 +785,15 @@ def _numbers(x: Any, name: str, actions: list[str] | None) -> np.ndarray:
 
 
 def _columns(x: Any) -> list[Any] | None:
-    """The column names of a data frame, or of a dict of columns. None for anything else."""
-    if hasattr(x, "columns"):
-        columns = list(x.columns)
-    elif hasattr(x, "keys"):
-        columns = list(x.keys())
-    else:
-        return None
-    if columns == list(range(len(columns))) and not isinstance(x, dict):  # a data frame that was never given names
-        return None
-    return columns
+    """The column names of a dict, a data frame, or one row of a data frame. None for anything else."""
+    if isinstance(x, Mapping):
+        return list(x)
+    if hasattr(x, "columns") and list(x.columns) != list(range(len(x.columns))):  # 0, 1, 2 are no names
+        return list(x.columns)
+    keys = list(x.keys()) if hasattr(x, "keys") else []
+    if keys and isinstance(keys[0], str):
+        return keys
+    return None
 
 
 def _actions_of(p: Any, actions: list[str] | None) -> list[str] | None:
