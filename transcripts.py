@@ -15,6 +15,7 @@ import csv
 import json
 import os
 import re
+import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -285,7 +286,8 @@ def _label(line: int, cells: dict[str, Any], label_index: dict[str, int]) -> int
 
 def _number(cell: Any) -> float:
     """The number in a cell, which may have a decimal comma or a percent sign. NaN if there is none."""
-    text = str(cell).strip().replace(",", ".")
+    text = unicodedata.normalize("NFKC", str(cell))  # full-width digits and marks become plain ones
+    text = text.strip().replace(",", ".")
     try:
         if text.endswith("%"):
             return float(text[:-1]) / 100
@@ -454,7 +456,7 @@ def _json_rows(file: Iterable[str], first_line: int) -> Iterator[_Row]:
             record = json.loads(text)
             keys = tuple(record.keys())
         except (ValueError, AttributeError, RecursionError):
-            yield line, {}, f"line {line} is not a JSON object: write one whole object on each line"
+            yield line, {}, f"line {line}: it is not a JSON object: write one whole object on each line"
             continue
         if keys not in columns_for:
             columns_for[keys] = _columns(keys, line)
