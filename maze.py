@@ -87,7 +87,7 @@ def views(walls: np.ndarray, owner: np.ndarray, steps: Steps, agents: int = 2) -
     return result
 
 
-def serialise(view: np.ndarray, message: np.ndarray | None, digits: int = 4, backwards: bool = False) -> np.ndarray:
+def serialise(view: np.ndarray, message: np.ndarray | None, digits: int = 4) -> np.ndarray:
     """§5.1: each step as the characters that a GPT reads, given as indices into CHARACTERS: (steps, T).
 
     First come the cells, with @ where the walker stands. Then come the decimals of the four received
@@ -96,9 +96,6 @@ def serialise(view: np.ndarray, message: np.ndarray | None, digits: int = 4, bac
         .@?        and the message 0.25, 0.70, 0.05, 0.00
         #?.        are the characters  .@?#?.?.*25700500=
         ?.*
-
-    `backwards` writes the cells from the goal to the start. A causal model has then read the way ahead
-    by the time that it reaches the walker.
     """
     if view.ndim != 2:
         raise ValueError(f"the view has shape {view.shape}: give a row for each step, such as view[:1]")
@@ -108,8 +105,6 @@ def serialise(view: np.ndarray, message: np.ndarray | None, digits: int = 4, bac
     walker = view[:, -1]
     cells[:, 0] = _OPEN  # the start is an open cell once it is left
     cells[np.arange(len(view)), walker] = _WALKER
-    if backwards:
-        cells = cells[:, ::-1]
     text = [cells]
     if message is not None:
         for p in np.transpose(message):

@@ -1,4 +1,4 @@
-"""All tests, in the order of the modules. Each compares with something independent of the code under test."""
+"""All tests: a class for each module, then one for each experiment. Each compares with something independent."""
 
 import csv
 import functools
@@ -8,7 +8,10 @@ import itertools
 import json
 import math
 import os
+import pickle
+import random
 import re
+import runpy
 import shlex
 import shutil
 import signal
@@ -18,9 +21,10 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 from collections import Counter, defaultdict
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -28,16 +32,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-import _agents
-import _arms
-import _run_claims
-import _run_maze
-import _run_parity
-import _settings
-import _store
 import calibrate
 import collabgap
 import gpt
@@ -47,11 +45,28 @@ import parity
 import report
 import train
 import transcripts
+from experiments import (
+    chat_models,
+    claims,
+    devices,
+    figure3,
+    kept_models,
+    maze_networks,
+    memory,
+    networks,
+    output,
+    tables,
+    theorems,
+)
+from experiments.arms import Arm, with_protocol
+from experiments.maze_sets import MazeSource
 
 ROOT = Path(__file__).parent
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
 
 @pytest.fixture(autouse=True)
@@ -65,580 +80,28 @@ def scratch(tmp_path, monkeypatch):
 
 @pytest.fixture
 def cli(capsys, monkeypatch):
-    """Run a command line, check its exit status, and return what it printed. Figures only on request."""
-    draw = train._draw
+    """Run a command line, check its exit status, and return what it printed. Figures only on request.
+
+    After a success that is standard output, and `cli.news` holds standard error.
+    """
 
     def run(line, status=0, figures=False):
-        monkeypatch.setattr(train, "_draw", draw if figures else lambda folder: None)
+        monkeypatch.setattr(output, "can_draw", lambda: figures)
         got = train.main(shlex.split(line))
-        out, err = capsys.readouterr()
-        assert got == status, err
-        return out if status == 0 else out + err
+        out, run.news = capsys.readouterr()
+        assert got == status, run.news
+        return out if status == 0 else out + run.news
 
     return run
 
 
+def select(found, key, **arm):
+    """One key of the rows that have these values."""
+    return [row[key] for row in found if all(row[name] == value for name, value in arm.items())]
+
+
 def curve(folder, key, **arm):
-    return [r[key] for r in report.load(folder)["rows"] if all(r[name] == value for name, value in arm.items())]
-
-
-def bayes_forecasts(n, seed=0):
-    """Exact posteriors after one Gaussian signal (prev) and after two (p)."""
-    rng = np.random.default_rng(seed)
-    y = rng.integers(4, size=n)
-    first, second = (np.eye(4)[y] + rng.normal(size=(n, 4)) for _ in range(2))
-    p, prev = np.exp(first + second), np.exp(first)
-    return p / p.sum(1, keepdims=True), prev / prev.sum(1, keepdims=True), y
-
-
-def divergence(truth, q):
-    return (truth * np.log(truth / q)).sum(1).mean()
-
-
-# collabgap.py
-
-
-def test_the_loop_passes_each_agent_its_view_and_the_last_message():
-    speaker = lambda view, received: (np.zeros((1, 2)), f"{received or ''}{view}")  # noqa: E731
-    turns = collabgap.converse([speaker] * 5, "abc")
-    assert [turn.message for turn in turns] == ["a", "ab", "abc", "abca", "abcab"]
-    assert collabgap.converse([None, None, speaker], "abc", turns[:2])[-1].message == "abc"
-
-
-def test_an_action_is_the_first_mode_and_the_forecast_is_kept():
-    p = np.array([[0.4, 0.4, 0.2], [0.1, 0.2, 0.7]])
-    forecast, message = collabgap.sending_actions(lambda view, received: (p, p))(None, None)
-    assert forecast is p and message.tolist() == [[1, 0, 0], [0, 0, 1]]
-
-
-def test_bias_by_hand():
-    p, previous = np.array([[0.9, 0.1]]), np.array([[0.2, 0.8]])
-    assert collabgap.bias(0.5, 0.5)(p, previous)[0] == pytest.approx([0.55, 0.45])
-    assert collabgap.bias(0.5, 0.5)(p, None)[0] == pytest.approx([0.7, 0.3])
-    assert collabgap.bias(2, clip=False)(p, None)[0] == pytest.approx([1.3, -0.3])
-    assert collabgap.bias(2)(p, None)[0] == pytest.approx([1, 0])
-
-
-def test_scores_and_intervals():
-    scores = collabgap.scores([[0.7, 0.2, 0.1]], np.array([1]))
-    assert [values[0] for values in scores.values()] == pytest.approx([0, 0.49 + 0.64 + 0.01, -math.log(0.2)])
-    margin = 1.645 * math.sqrt(0.3 * 0.7 / 1000)
-    assert collabgap.interval(np.arange(1000) < 300) == pytest.approx((0.3 - margin, 0.3 + margin), abs=0.002)
-
-
-def exact_conversation(views, labels, weights, protocol):
-    heard = [()] * len(labels)
-    for k in range(5):
-        mass = defaultdict(lambda: [Fraction(0)] * 3)
-        keys = list(zip(views[k % len(views)], heard, strict=True))
-        for key, label, weight in zip(keys, labels, weights, strict=True):
-            mass[key][label] += weight
-        forecasts = [tuple(m / sum(mass[key]) for m in mass[key]) for key in keys]
-        yield forecasts
-        sent = {"prob": lambda p, h: p, "action": lambda p, h: p.index(max(p)), "history": lambda p, h: (h, p)}
-        heard = list(map(sent[protocol], forecasts, heard))
-
-
-@pytest.mark.parametrize("protocol", ["prob", "action", "history"])
-def test_the_oracle_matches_brute_force_in_fractions(protocol):
-    for seed in range(60):
-        rng = np.random.default_rng(seed)
-        views, labels = rng.integers(5, size=(2 + seed % 2, 40)), rng.integers(3, size=40)
-        tenths = rng.integers(1, 4, 40)  # 0.1 + 0.2 is not 0.3 in floats
-        speaker = _arms.with_protocol(collabgap.oracle(labels, tenths / 10), protocol)
-        exact = exact_conversation(views.tolist(), labels, [Fraction(int(t), 10) for t in tenths], protocol)
-        for turn, forecasts in zip(collabgap.converse([speaker] * 5, views), exact, strict=True):
-            assert turn.forecast == pytest.approx(np.array(forecasts, float), abs=1e-13)
-            assert len(np.unique(turn.forecast, axis=0)) == len(set(forecasts))
-
-
-def test_the_oracle_keeps_near_messages_apart_and_refuses_huge_tables():
-    assert collabgap.partition(np.array([0.3, 0.1 + 0.2, 0.3 + 1e-12])).tolist() == [0, 0, 1]
-    with pytest.raises(ValueError, match="too large"):
-        collabgap.oracle(np.broadcast_to(0.5, (2**40, 2)))
-    with pytest.raises(ValueError, match="memory"):
-        parity.worlds(30)
-
-
-# parity.py
-
-weights = st.lists(st.integers(1, 1000), min_size=2, max_size=6).map(lambda w: tuple(x / 2.05 / sum(w) for x in w))
-confidences, anchorings = st.floats(0.05, 3), st.floats(-1, 2)
-
-
-def oracle_curve(alphas, key="excess_loss", where=None, **given):
-    rows = _run_parity.run(_settings.settings("parity", alphas=alphas, **given))["rows"]
-    return [row[key] for row in rows if all(row[name] == value for name, value in (where or {}).items())]
-
-
-def tail_sums(alphas):
-    return pytest.approx([sum(a * a for a in alphas[k:]) for k in range(1, len(alphas) + 1)], abs=1e-12)
-
-
-@given(weights, st.integers(2, 3))
-def test_theorem_3_2(alphas, agents):
-    assume(parity.distinct_sums(alphas) and agents <= len(alphas))
-    assert oracle_curve(alphas, agents=agents) == tail_sums(alphas)
-
-
-@given(st.lists(st.sampled_from([0.03, 0.06, 0.09]), min_size=2, max_size=5).map(tuple))
-def test_the_history_restores_the_closed_form(alphas):
-    assert oracle_curve(alphas, protocol=("history",)) == tail_sums(alphas)
-
-
-@given(weights)
-def test_theorem_3_3_actions_repeat_the_first_bit(alphas):
-    assume(alphas[0] > alphas[1])
-    bits = parity.worlds(len(alphas))
-    speaker = collabgap.sending_actions(collabgap.oracle(parity.posterior(bits, alphas)))
-    for turn in collabgap.converse([speaker] * 6, parity.views(bits)):
-        assert (turn.message[:, 1] == (bits[:, 0] > 0)).all()
-
-
-@given(weights, confidences, anchorings, st.booleans())
-def test_conversation_calibration_undoes_any_invertible_bias(alphas, c, anchoring, warp):
-    assume(parity.distinct_sums(alphas))
-    bias = dict(confidence=(c,), anchoring=(anchoring,), warp=warp and (c, anchoring) != (1, 0))
-    assert oracle_curve(alphas, where={"calibrate": "conv"}, calibrate=("conv",), **bias) == tail_sums(alphas)
-
-
-@given(weights, confidences)
-def test_self_calibration_undoes_confidence(alphas, c):
-    assume(parity.distinct_sums(alphas))
-    assert oracle_curve(alphas, where={"calibrate": "self"}, calibrate=("self",), confidence=(c,)) == tail_sums(alphas)
-
-
-@given(weights, confidences, anchorings, st.booleans())
-def test_the_snapping_receiver_fails_past_the_threshold(alphas, c, anchoring, balanced):
-    anchoring = 1 - c if balanced else anchoring
-    margin = abs(c + anchoring - 1) * alphas[0] - c * alphas[1]
-    assume(abs(margin) > 1e-9 and c != 1 and parity.distinct_sums(alphas))
-    excess = oracle_curve(alphas, where={"confidence": c}, confidence=(c,), anchoring=(anchoring,))
-    added = np.array(excess) - oracle_curve(alphas)
-    assert added[:2] == pytest.approx([0, 2 * alphas[1] ** 2 * (margin > 0)], abs=1e-12)
-    assert not balanced or np.abs(added).max() < 1e-12
-
-
-def test_the_learned_calibrator_approaches_the_conditional_means():
-    arms = dict(confidence=(0.3,), anchoring=(0.5,), calibrate=("self", "conv"))
-    exact, learned = (oracle_curve((0.075, 0.2), **arms, calibrator=kind) for kind in ("exact", "mlp"))
-    assert exact[-3] == pytest.approx((0.2 - 0.075) ** 2 / 2) and exact[-1] == pytest.approx(0)
-    assert learned == pytest.approx(exact, abs=5e-4)
-
-
-def test_parity_command(cli):
-    cli("parity --alphas 0.2 0.15 0.1 --protocol action")
-    assert curve("runs/parity", "bayes_disagreement") == [0.25] * 3
-    assert "Assumption 3.1 fails" in cli("parity --alphas 0.05 0.05 0.1 0.05")
-    assert curve("runs/parity", "excess_loss")[-1] == pytest.approx(0.000625)
-    assert "oracle: probabilities: round 4" in cli("parity --epsilon 0.001")
-    assert curve("runs/parity", "excess_loss") == pytest.approx([0.49**2 / 3 / 4**k for k in range(1, 6)])
-    assert "bayes_disagreement" not in report.load("runs/parity")["rows"][0]
-    cli("warmup --epsilon 0.1")
-    assert curve("runs/warmup", "accuracy", round=2) == pytest.approx([0.85, 1])
-
-
-@pytest.mark.parametrize("labels", ["exact", "sampled"])
-def test_a_gpt_learns_parity_through_the_message(cli, labels):
-    cli(f"parity --model gpt --alphas 0.25 0.2 --steps 120 --width 16 --n-test 64 --labels {labels}")
-    assert curve("runs/parity", "excess_loss") == pytest.approx([0.04, 0], abs=0.003)
-
-
-# maze.py
-
-
-def induced_paths(walls):
-    """Depth-first search, with no bit masks."""
-    size = len(walls)
-
-    def extend(path):
-        if path[-1] == (size - 1, size - 1):
-            yield path
-            return
-        for dy, dx in (1, 0), (0, 1), (-1, 0), (0, -1):
-            y, x = path[-1][0] + dy, path[-1][1] + dx
-            inside = 0 <= y < size and 0 <= x < size
-            if inside and not walls[y, x] and all(abs(y - a) + abs(x - b) > 1 for a, b in path[:-1]):
-                yield from extend([*path, (y, x)])
-
-    return list(extend([(0, 0)]))
-
-
-@pytest.mark.parametrize("size", range(3, 8))
-def test_a_maze_has_one_solution_and_the_labels_follow_it(size):
-    walls = maze.generate(100, size, rng=size)
-    steps, names = maze.solve(walls), {(1, 0): "down", (0, 1): "right", (-1, 0): "up", (0, -1): "left"}
-    for i, grid in enumerate(walls):
-        [path] = induced_paths(grid)
-        assert steps.cell[steps.maze == i].tolist() == [y * size + x for y, x in path[:-1]]
-        moves = [names[b[0] - a[0], b[1] - a[1]] for a, b in itertools.pairwise(path)]
-        assert [maze.MOVES[move] for move in steps.move[steps.maze == i]] == moves
-
-
-def test_mazes_have_the_papers_statistics():
-    walls = maze.generate(30_000, rng=0)
-    moves = maze.solve(walls).move
-    assert np.bincount(moves) / len(moves) == pytest.approx([0.489, 0.489, 0.011, 0.011], abs=0.001)
-    assert len(moves) / len(walls) == pytest.approx(10.5, abs=0.07)
-    assert walls.sum() / len(walls) / 34 == pytest.approx(0.390, abs=0.002)
-
-
-def test_the_exact_prior_is_the_generators():
-    walls, chance = maze.prior(3)
-    counts = Counter(grid.tobytes() for grid in maze.generate(100_000, 3, rng=0))
-    assert len(counts) == len(walls)
-    assert [counts[grid.tobytes()] / 100_000 for grid in walls] == pytest.approx(chance, abs=0.003)
-
-
-@pytest.mark.parametrize("agents", [1, 2, 3])
-def test_views_are_disjoint_and_complete(agents):
-    walls = maze.generate(50, rng=0)
-    steps = maze.solve(walls)
-    seen = np.array(maze.views(walls, maze.deal(walls, agents, 0), steps, agents))[:, :, 1:-2]
-    assert ((seen != maze.SYMBOLS.index("?")).sum(0) == 1).all()
-    assert (seen.min(0) == walls.reshape(50, 36)[steps.maze, 1:-1]).all()
-
-
-def test_encodings():
-    mazes = _arms.Mazes.drawn(_settings.settings("maze"), "test", 300)
-    view = mazes.views[0]
-    cells, rows = maze.grid_tokens(view)
-    assert rows[rows >= 0].tolist() == list(range(len(view))) and 300 < len(cells) < 330
-    assert (cells[np.nonzero(rows >= 0)[0]] == view[:, :-1]).all()
-    [text] = maze.text_tokens(np.array([[3, 0, 2, 1, 2, 0, 2, 0, 4, 5]], np.int8), np.array([[1, 0.256, 0, 0]]), 2)
-    assert "".join(maze.ALPHABET[token] for token in text) == "@.?#?.?.* 12 1.00 0.26 0.00 0.00"
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "@..##.##*=rrdd\n@##.##..*=ddrr",
-        "@..##.##*\r\n\r\n@##.##..* = DDRR\r\n",
-        "Mazes...\n\n@ . .\n# # .\n# # *\n\n\n@##\n.##\n..*\n=ddrr",
-    ],
-)
-def test_maze_files(text):
-    assert maze.dumps(maze.loads(text, 3)) == "@..##.##*=rrdd\n@##.##..*=ddrr\n"
-
-
-@pytest.mark.parametrize(
-    "text, message",
-    [
-        ("@..##.##", "line 3: a maze of 8 cells"),
-        ("@..\n##\n##*", "line 4: a row of 2 cells"),
-        ("@..\n#x.\n##*", "line 4: unknown character 'x'"),
-        ("@..#####*", "line 3: the maze has no solution"),
-        ("@...#...*", "line 3: the maze has 2 solutions"),
-        ("@..##.##*=ddrr", "line 3: the solution is rrdd"),
-        ("*..\n##.\n##@", "line 3: put the one @"),
-        (".@.##.##*", "line 3: put the one @"),
-    ],
-)
-def test_bad_mazes_are_refused_before_training(cli, text, message):
-    Path("mazes.txt").write_text(f"@..##.##*\n\n{text}\n")
-    assert message in cli("maze --size 3 --test-mazes mazes.txt", 2)
-    assert not Path("runs/maze/models").exists()
-
-
-@pytest.mark.parametrize("first", ["S..##.##G", "S0011011E=rrdd", "S00\n110\n11E\n"])
-def test_a_bad_first_maze_is_not_taken_for_a_title(first):
-    with pytest.raises(ValueError, match="line 1: unknown character 's'"):
-        maze.loads(f"{first}\n@..##.##*", 3)
-
-
-# calibrate.py
-
-
-@pytest.mark.parametrize(
-    "p, y, bins, loss",
-    [
-        ([0.95, 1.0], [1, 0], 10, 0.475),
-        ([1, 1, 1, 1, 0], [0, 0, 1, 1, 1], 2, 0.6),
-        ([0.9, 0.8, 0.2], [1, 1, 0], 3, 1 / 6),
-    ],
-)
-def test_the_binned_loss_by_hand(p, y, bins, loss):
-    assert calibrate.calibration_loss([[1 - x, x] for x in p], y, bins=bins) == pytest.approx(loss * math.sqrt(2))
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("edge", [0.3, 0.6, 0.7])
-def test_a_value_on_an_edge_starts_its_bin(edge, dtype):
-    p = np.array([[edge, 0.15, 0.85 - edge], [edge + 0.01, 0.14, 0.85 - edge]], dtype)
-    one_cell = np.linalg.norm(p.mean(0) - [0.5, 0.5, 0])
-    assert calibrate.calibration_loss(p, [0, 1]) == pytest.approx(one_cell, abs=1e-6)
-
-
-def test_the_previous_message_splits_cells_and_many_actions_work():
-    assert calibrate.calibration_loss([[0.5, 0.5]] * 2, [0, 1]) == 0
-    assert calibrate.calibration_loss([[0.5, 0.5]] * 2, [0, 1], [[1, 0], [0, 1]]) == pytest.approx(0.5**0.5)
-    y = np.arange(20)
-    assert calibrate.calibration_loss(np.eye(20), np.roll(y, 1), np.eye(20)) == pytest.approx(2**0.5)
-
-
-def test_the_floor_is_the_loss_of_a_calibrated_forecaster():
-    p, prev, y = bayes_forecasts(2000)
-    assert calibrate.calibration_floor(p, prev) == pytest.approx(calibrate.calibration_loss(p, y, prev), rel=0.05)
-    assert calibrate.calibration_floor(p, prev) > calibrate.calibration_floor(p) > 0.1
-
-
-@pytest.mark.parametrize("plain", [False, True])
-def test_the_calibrator_on_tiny_and_degenerate_data(plain):
-    p = calibrate.Calibrator(plain=plain).fit([[0.9, 0.1]] * 4, [0, 0, 0, 1]).predict([0.9, 0.1])
-    assert 0.74 < p[0] < 0.89 and 0.56 < -(3 * math.log(p[0]) + math.log(p[1])) / 4 < 0.64
-    onehot = torch.eye(3, requires_grad=True)[[0, 1, 0, 1]]
-    p = calibrate.Calibrator(plain=plain).fit(onehot, torch.tensor([0, 1, 1, 1]), onehot).predict(onehot, onehot)
-    assert p.shape == (4, 3) and (p > 0).all() and p.sum(1) == pytest.approx(1)
-
-
-@pytest.mark.parametrize("row", [[0, 0], [math.nan, 1], [-0.1, 1.1], [2, 3]])
-def test_a_bad_forecast_is_refused_with_its_row(row):
-    with pytest.raises(ValueError, match="row 1 of p"):
-        calibrate.Calibrator().fit([[0.5, 0.5], row], [0, 1])
-
-
-def test_calibration_is_safe_on_a_hundred_rows_and_undoes_anchoring():
-    truth, heard, _ = bayes_forecasts(2000, seed=99)
-    samples = [bayes_forecasts(100, seed) for seed in range(6)]
-    harm = [divergence(truth, calibrate.Calibrator().fit(p, y, prev).predict(truth, heard)) for p, prev, y in samples]
-    assert np.mean(harm) < 0.01
-    (p, prev, y), bias = bayes_forecasts(2000), collabgap.bias(0.3, 0.5)
-    conv = calibrate.Calibrator().fit(bias(p, prev), y, prev).predict(bias(truth, heard), heard)
-    alone = calibrate.Calibrator().fit(bias(p, prev), y).predict(bias(truth, heard))
-    assert divergence(truth, conv) < 0.005 < 0.05 < divergence(truth, alone)
-
-
-def test_the_mlp_learns_what_the_small_map_cannot():
-    p, _, y = bayes_forecasts(5000)
-    swapped = p[:, [1, 0, 2, 3]]
-    assert divergence(p, calibrate.Calibrator().fit(swapped, y).predict(swapped)) < 0.03 < 0.3 < divergence(p, swapped)
-
-
-def test_a_calibrator_saves_and_loads():
-    p, prev, y = bayes_forecasts(50)
-    fitted = calibrate.Calibrator().fit(p, y, prev)
-    fitted.save("c.json")
-    assert (calibrate.Calibrator.load("c.json").predict(p, prev) == fitted.predict(p, prev)).all()
-    with pytest.raises(ValueError, match="fitted with prev"):
-        fitted.predict(p)
-    for old, new, message in ('"format": 1', '"format": 2', "newer"), ('"w1"', '"w0"', "c.json is not a readable"):
-        fitted.save("c.json")
-        Path("c.json").write_text(Path("c.json").read_text().replace(old, new))
-        with pytest.raises(ValueError, match=message):
-            calibrate.load("c.json")
-
-
-def test_estimate_bias():
-    covered = []
-    for seed in range(200):
-        p, prev, y = bayes_forecasts(1000, seed)
-        bias = calibrate.estimate_bias(collabgap.bias(0.4, 0.3)(p, prev), y, prev)
-        assert bias.identified and not bias.clipped
-        covered.append([low < x < high for x, (low, high) in ((0.4, bias.confidence_ci), (0.3, bias.anchoring_ci))])
-    assert np.mean(covered, 0) == pytest.approx([0.9, 0.9], abs=0.05)
-    assert not calibrate.estimate_bias(prev, y, prev).identified
-    assert calibrate.estimate_bias(collabgap.bias(2)(p, None), y).clipped
-    assert calibrate.estimate_bias(p, y).anchoring is None
-
-
-# gpt.py
-
-
-def random_model(grid):
-    torch.manual_seed(0)
-    model = gpt.GPT(gpt.Config(vocabulary=5, length=9, actions=4, width=16, layers=2, grid=grid))
-    torch.nn.init.normal_(model.head.weight)
-    inputs = torch.randint(5, (64, 9)), torch.randint(9, (64, 3)), torch.rand(64, 3, 4).softmax(2)
-    return model, gpt.Examples(inputs if grid else inputs[:2], torch.randint(4, (64, 3)), torch.ones(64, 3))
-
-
-def test_attention_matches_torchs():
-    torch.manual_seed(0)
-    q, k, v = torch.randn(3, 2, 4, 9, 8)
-    fused, bias = torch.nn.functional.scaled_dot_product_attention, torch.randn(4, 9, 9)
-    torch.testing.assert_close(gpt.attention(q, k, v, bias), fused(q, k, v, bias))
-    torch.testing.assert_close(gpt.attention(q, k, v, gpt._CausalBias(9)()), fused(q, k, v, is_causal=True))
-
-
-def test_attention_by_bias_alone_is_attention_with_zero_queries():
-    config, x = random_model(3)[0].config, torch.randn(2, 9, 16)
-    fast, full = gpt.Block(config, 4, by_content=False), gpt.Block(config, 4, by_content=True)
-    full.load_state_dict(fast.state_dict(), strict=False)
-    torch.nn.init.zeros_(full.query.weight)
-    torch.testing.assert_close(fast(x), full(x))
-
-
-def test_text_is_causal_and_grid_forecasts_do_not_see_each_other():
-    model, ((tokens, _), *_) = random_model(0)
-    at, later = torch.arange(9).expand(64, 9), torch.cat([tokens[:, :5], 4 - tokens[:, 5:]], 1)
-    torch.testing.assert_close(model(tokens, at)[:, :5], model(later, at)[:, :5])
-    assert not torch.allclose(model(tokens, at)[:, 5:], model(later, at)[:, 5:])
-    model, ((tokens, at, message), *_) = random_model(3)
-    torch.testing.assert_close(model(tokens, at, message)[:, :1], model(tokens, at[:, :1], message[:, :1]))
-
-
-def test_muon_matches_torchs():
-    torch.manual_seed(0)
-    ours, theirs = ([torch.zeros(shape) for shape in ((8, 16), (16, 8), (8, 16))] for _ in range(2))
-    optimizers = gpt.Muon(ours), torch.optim.Muon(theirs, lr=0.02, weight_decay=0, momentum=0.85)
-    for _ in range(3):
-        for a, b in zip(ours, theirs, strict=True):
-            a.grad = torch.randn_like(a)
-            b.grad = a.grad.clone()
-        [optimizer.step() for optimizer in optimizers]
-    torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)  # torch's works in bfloat16
-
-
-@pytest.mark.parametrize("grid", [0, 3])
-def test_a_step_reads_nothing_back_from_the_device(grid):
-    model, examples = random_model(grid)
-    loss = gpt.Trainer(model.to("meta"), examples, gpt.Plan(2, 8, 0.01)).step()  # meta tensors have no values to read
-    assert loss.is_meta and all(p.grad.dtype == torch.float32 for p in model.parameters())
-
-
-# The maze experiment
-
-SMOKE = "maze --preset smoke --size 4 --rounds 2"
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    s = _settings.settings("maze", size=4, rounds=2, steps=100, layers=3, out=str(tmp_path_factory.mktemp("maze")))
-    return s, _agents.train(_run_maze.task(s), "prob", s), _arms.Mazes.drawn(s, "test", 1000)
-
-
-def test_an_agent_is_blind_to_hidden_cells(trained):
-    _, speakers, mazes = trained
-    message = collabgap.converse(speakers, mazes.views)[0].message
-    for agent, received in enumerate([None, message]):
-        said = [
-            speakers[agent](maze.views(walls, mazes.owner, mazes.steps)[agent], received)[0]
-            for walls in (mazes.walls, mazes.walls ^ (mazes.owner != agent), mazes.walls ^ (mazes.owner == agent))
-        ]
-        assert (said[0] == said[1]).all() and not np.allclose(said[0], said[2])
-
-
-def test_the_gain_comes_through_the_message(trained):
-    _, speakers, mazes = trained
-    first, second = collabgap.converse(speakers, mazes.views)
-    shuffled = _run_parity._without_leak(first.message, mazes.steps.cell, np.random.default_rng(0))  # same position
-    deaf = speakers[1](mazes.views[1], shuffled)[0]
-    alone, together, shuffled = (maze.success(p, mazes.steps).mean() for p in (first.forecast, second.forecast, deaf))
-    assert together > 0.9 and together > alone + 0.25 and shuffled < alone
-
-
-def test_calibration_repairs_bias_over_kept_agents(trained, monkeypatch):
-    s, _, _ = trained
-    monkeypatch.setattr(gpt, "Trainer", None)  # nothing may be trained again
-    rows = _run_maze.run(replace(s, calibrate=("conv",), n_calibrate=500, n_test=1000))["rows"]
-    honest, biased, repaired = (row["success"] for row in rows if row["round"] == 2)
-    assert biased < honest - 0.05 and repaired > honest - 0.02
-
-
-def test_drawing_hard_mazes_leaves_the_loss_unbiased():
-    p, _, y = bayes_forecasts(5000)
-    examples = gpt.Examples((torch.tensor(p).float()[:, None],), torch.tensor(y)[:, None], torch.ones(5000, 1))
-    (message,), target, weight = _agents._favour_hard(examples, 50_000)
-    right = (message.argmax(2) == target).float()
-    assert (right * weight).mean().item() == pytest.approx((p.argmax(1) == y).mean(), abs=0.003)
-    assert right.mean() < (p.argmax(1) == y).mean() - 0.05
-
-
-def test_the_text_encoding_learns(cli):
-    cli("maze --encoding text --size 3 --rounds 2 --steps 250 --batch 64 --rate 0.02 --n-test 500")
-    first, second = curve("runs/maze", "success", confidence=1)
-    assert second > first + 0.15
-
-
-def test_training_calibration_and_scoring_use_other_mazes():
-    s = _settings.settings("maze")
-    parts = [{m.tobytes() for m in _arms.Mazes.drawn(s, part, 300).walls} for part in ("train", "calibrate", "test")]
-    assert len(set.union(*parts)) == 900
-
-
-@pytest.mark.parametrize("flags", ["", "--encoding text --optimizer adamw --n-train 50"])
-def test_an_interrupted_run_ends_like_an_unbroken_one(cli, monkeypatch, flags):
-    cli(f"{SMOKE} {flags} --out whole")
-    step, taken = gpt.Trainer.step, []
-
-    def counted(trainer):
-        taken.append(trainer.done)
-        if len(taken) == 28:
-            raise KeyboardInterrupt
-        return step(trainer)
-
-    monkeypatch.setattr(gpt.Trainer, "step", counted)
-    monkeypatch.setattr(_agents, "CHECKPOINT_SECONDS", 0)
-    cli(f"{SMOKE} {flags} --out broken", 130)
-    cli(f"{SMOKE} {flags} --out broken")
-    assert taken[28:] == list(range(7, 20))
-    assert report.load("broken")["rows"] == report.load("whole")["rows"]
-
-
-@pytest.mark.parametrize("damage", [lambda b: b[:100], lambda b: b"", lambda b: b[:2000] + bytes(500) + b[2500:]])
-def test_a_damaged_model_is_named(cli, damage):
-    cli(f"{SMOKE} --rounds 1")
-    [path] = Path("runs/maze/models").iterdir()
-    path.write_bytes(damage(path.read_bytes()))
-    assert f"{path} is damaged" in cli(f"{SMOKE} --rounds 1", 2)
-
-
-def test_two_processes_train_like_one(cli):
-    flags = f"{SMOKE} --steps 5 --batch 15 --device cpu"
-    cli(f"{flags} --out one")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", *address, "--nproc-per-node", "2"]
-    done = subprocess.run(
-        [*torchrun, ROOT / "train.py", *flags.split(), "--out", "two"], capture_output=True, timeout=200
-    )
-    assert done.returncode == 0 and done.stdout.count(b"After round 2") == 1, done.stderr
-    assert curve("two", "log_loss") == pytest.approx(curve("one", "log_loss"), abs=1e-4)
-
-
-def test_the_maze_oracle(cli):
-    cli("maze --model oracle --size 3 --protocol prob action --agents 3 --splits 30 --n-test 3000")
-    prob, action = (curve("runs/maze", "squared_loss", protocol=protocol) for protocol in ("prob", "action"))
-    assert prob[0] == action[0] > action[2] > prob[2]
-    assert max(curve("runs/maze", "calibration_loss")) < 0.02
-    cli("maze --model oracle --size 4 --agents 1 --n-test 500")
-    assert curve("runs/maze", "success") == [1] * 4
-
-
-def test_the_paper_preset_is_the_papers():
-    s = _settings.settings("maze", preset="paper", batch=8)
-    assert (s.layers, s.heads, s.width, s.steps, s.rate, s.digits, s.batch) == (4, 6, 240, 50_000, 1e-4, 4, 8)
-    model = gpt.GPT(_run_maze.task(s).config)
-    assert sum(p.numel() for p in model.parameters()) == pytest.approx(4 * 12 * 240**2, rel=0.01)
-
-
-@pytest.mark.parametrize(
-    "line, message",
-    [
-        ("maze --rounds 0", "--rounds: 0 is out of range"),
-        ("maze --confidence 0", "--confidence: 0 is out of range"),
-        ("maze --anchoring nan", "--anchoring: nan is out of range"),
-        ("maze --size 8", "from 3 to 7"),
-        ("maze --model oracle", "--size 3 or 4"),
-        ("maze --width 30", "multiple of 4"),
-        ("maze --protocol action --calibrate conv", "add --protocol prob"),
-        ("maze --out file/folder", "cannot write to file/folder"),
-        ("maze --test-mazes absent.txt", "absent.txt"),
-        (f"maze --device {'mps' if torch.cuda.is_available() else 'cuda'}", "is not present"),
-        ("parity --alphas 0.2 0", "must be above 0"),
-        ("parity --alphas 0.3 0.2", "must be below 1/2"),
-        ("parity --rounds 30", "would not fit in memory"),
-        ("warmup --epsilon 0.3", "< 0.25"),
-        ("show --size 3", "show --help"),
-        ("llm", "give one --model"),
-        ("show", "run an experiment first"),
-    ],
-)
-def test_bad_usage_gets_one_line(cli, line, message):
-    Path("file").touch()
-    error = cli(line, 2)
-    assert message in error and error.count("\n") == 1
-    assert not list(Path().rglob("*.npz"))
+    return select(report.load(folder)["rows"], key, **arm)
 
 
 def python(code, **environment):
@@ -647,108 +110,743 @@ def python(code, **environment):
     return done.stdout.decode()
 
 
-def test_help_imports_no_numpy_and_a_poor_console_ends_no_run():
-    code = "import sys, train; sys.modules['{}'] = None; sys.exit(train.main({}))"
-    assert "--calibrate" in python(code.format("numpy", ["maze", "--help"]), PYTHONPATH=str(ROOT))
-    assert "? = 0.245" in python(code.format("matplotlib", ["parity"]), PYTHONPATH=str(ROOT), PYTHONIOENCODING="ascii")
+def example(name):
+    """The names that an example defines."""
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
 
 
-def test_show_and_figures(cli):
-    Path("mine.txt").write_text("@...\n###.\n###.\n###*\n")
-    cli(f"{SMOKE} --protocol prob action --calibrate conv --transcripts", figures=True)
-    for case, good, bad in (
-        ("gap", "probabilities", "actions (only"),
-        ("rescue", "c=0.3, λ=0.5 + conv", "c=0.3, λ=0.5\n"),
-    ):
-        blocks = cli(f"show --case {case}").split("\n\n")
-        assert [next(b.strip()[-1] for b in blocks if b.startswith(arm)) for arm in (good, bad)] == ["✓", "✗"]
-    shown = cli("show --test-mazes mine.txt --step 4")
-    assert "The correct move is down" in shown and " @  .  . [.]" in shown and "down (correct)" in shown
-    drawn = {path: path.read_bytes() for path in Path("runs/maze").glob("*.png")}
-    [path.unlink() for path in drawn]
-    cli("plot", figures=True)
-    assert len(drawn) == 2 and all(path.read_bytes() == image for path, image in drawn.items())
-    written = transcripts.read("runs/maze/gpt-prob.csv")
-    right = (written.p.argmax(1) == written.label)[written.round == 2].mean()
-    assert right == pytest.approx(curve("runs/maze", "accuracy")[1])
+def saying(forecast):
+    """A speaker that always gives this forecast."""
+    forecast = np.array(forecast, float)
+    return lambda view, received: (forecast, forecast)
 
 
-def test_claims_are_computed_and_can_fail():
-    exact = [*_run_claims.theorems(), *_run_claims.bias_theorems()]
-    assert len(exact) > 10 and all(claim.holds for claim in exact)
-    rows = _run_parity.run(_settings.settings("parity", protocol=("prob", "action")))["rows"]
-    assert [claim.holds for claim in _run_claims.figure_3(rows)] == [True, True]
-    assert not any(claim.holds for claim in _run_claims.figure_3([row | {"excess_loss": 0.1} for row in rows]))
+# collabgap.py
+
+
+def exact_conversation(views, labels, weights, protocol):
+    """Five rounds of Bayes' rule, by brute force and in fractions."""
+    heard = [()] * len(labels)
+    for k in range(5):
+        knowledge = list(zip(views[k % len(views)], heard, strict=True))
+        mass = defaultdict(lambda: [Fraction(0)] * 3)
+        for known, label, weight in zip(knowledge, labels, weights, strict=True):
+            mass[known][label] += weight
+        forecasts = [tuple(m / sum(mass[known]) for m in mass[known]) for known in knowledge]
+        yield forecasts
+        if protocol == "prob":
+            heard = forecasts
+        elif protocol == "action":
+            heard = [p.index(max(p)) for p in forecasts]
+        else:
+            heard = list(zip(heard, forecasts, strict=True))
+
+
+class TestGame:
+    def test_the_loop_passes_each_agent_its_view_and_the_last_message(self):
+        def speaker(view, received):
+            return np.zeros((1, 2)), f"{received or ''}{view}"
+
+        turns = collabgap.converse([speaker] * 5, "abc")
+        assert [turn.message for turn in turns] == ["a", "ab", "abc", "abca", "abcab"]
+        assert collabgap.converse([None, None, speaker], "abc", turns[:2])[-1].message == "abc"
+
+    def test_each_round_is_trained_on_the_round_before_and_plays_once(self):
+        fitted = []
+        spoken = []
+
+        def speak(view, received):
+            spoken.append(view)
+            return None, f"{received or ''}{view}"
+
+        def fit(view, received):
+            fitted.append((view, received))
+            return speak
+
+        assert collabgap.train_rounds(fit, "ab", 3) == [speak] * 3
+        assert fitted == [("a", None), ("b", "a"), ("a", "ab")]
+        assert spoken == ["a", "b"]
+
+    def test_an_action_is_the_first_mode_and_the_forecast_is_kept(self):
+        p = [[0.4, 0.4, 0.2], [0.1, 0.2, 0.7]]
+        forecast, message = collabgap.sending_actions(saying(p))(None, None)
+        assert forecast.tolist() == p
+        assert message.tolist() == [[1, 0, 0], [0, 0, 1]]
+
+    def test_bias_by_hand(self):
+        p = np.array([[0.9, 0.1]])
+        assert collabgap.bias(0.5, 0.5)(p, np.array([[0.2, 0.8]]))[0] == pytest.approx([0.55, 0.45])
+        assert collabgap.bias(0.5, 0.5)(p, None)[0] == pytest.approx([0.7, 0.3])
+        assert collabgap.bias(2, clip=False)(p, None)[0] == pytest.approx([1.3, -0.3])
+        assert collabgap.bias(2)(p, None)[0] == pytest.approx([1, 0])
+
+    @pytest.mark.parametrize("protocol", ["prob", "action", "history"])
+    def test_the_oracle_matches_brute_force_in_fractions(self, protocol):
+        for seed in range(60):
+            rng = np.random.default_rng(seed)
+            views = rng.integers(5, size=(2 + seed % 2, 40))
+            labels = rng.integers(3, size=40)
+            tenths = rng.integers(1, 4, 40)  # 0.1 + 0.2 is not 0.3 in floats
+            speaker = with_protocol(collabgap.oracle(labels, tenths / 10), protocol)
+            exact = exact_conversation(views.tolist(), labels, [Fraction(int(t), 10) for t in tenths], protocol)
+            for turn, forecasts in zip(collabgap.converse([speaker] * 5, views), exact, strict=True):
+                assert turn.forecast == pytest.approx(np.array(forecasts, float), abs=1e-13)
+                assert len(np.unique(turn.forecast, axis=0)) == len(set(forecasts))
+
+    def test_the_oracle_keeps_near_messages_apart(self):
+        assert collabgap.partition(np.array([0.3, 0.1 + 0.2, 0.3 + 1e-12])).tolist() == [0, 0, 1]
+
+    @pytest.mark.parametrize(
+        "labels, message",
+        [
+            (np.broadcast_to(0.5, (2**40, 2)), "too large"),
+            ([0.2, 0.9, 1.0], "label 0.2 is not an action"),
+            ([0, -1], "label -1 is not an action"),
+            ([[0.5, 0.5], [math.nan, 1]], "hold nan"),
+        ],
+    )
+    def test_the_oracle_refuses_what_is_no_table_of_labels(self, labels, message):
+        with pytest.raises(ValueError, match=message):
+            collabgap.oracle(labels)
+
+    def test_scores_by_hand(self):
+        scores = collabgap.scores([[0.7, 0.2, 0.1]], np.array([1]))
+        assert [values[0] for values in scores.values()] == pytest.approx([0, 0.49 + 0.64 + 0.01, -math.log(0.2)])
+
+    def test_scores_read_a_column_of_labels_and_refuse_wrong_ones(self):
+        p = [[0.7, 0.3], [0.6, 0.4]]
+        assert collabgap.scores(p, [[0], [1]])["accuracy"].tolist() == [1, 0]
+        for labels in [0, -1], [0, 2], [0, 0.5], [0, 1, 1]:
+            with pytest.raises(ValueError, match="label"):
+                collabgap.scores(p, labels)
+
+    def test_a_lost_conversation_is_never_the_first_action(self):
+        speaker = saying([[0.9, 0.1], [math.nan, math.nan]])
+        to_first_action = collabgap.reporting(speaker, lambda p, previous: np.eye(2)[p.argmax(1)])
+        for wrapped in collabgap.sending_actions(speaker), to_first_action:
+            forecast, message = wrapped(None, None)
+            assert message[0].tolist() == [1, 0]
+            assert np.isnan(message[1]).all()
+            scores = collabgap.scores(forecast, [0, 0])
+            assert scores["accuracy"].tolist() == [1, 0]
+            assert scores["squared_loss"][1] == 2
+
+    def test_calibration_leaves_lost_conversations_out(self):
+        speakers = [saying([[0.9, 0.1]] * 200 + [[math.nan, math.nan]] * 200)] * 2
+        labels = np.array([1] * 200 + [0] * 200)
+        repaired = collabgap.calibrate_rounds(
+            speakers, [None], lambda p, prev: calibrate.MLP().fit(p, labels, prev).predict
+        )
+        forecast = collabgap.converse(repaired, [None])[-1].forecast
+        assert forecast[0, 1] > 0.9
+        assert np.isnan(forecast[200:]).all()
+
+    def test_an_interval_counts_groups_and_not_their_copies(self):
+        values = np.arange(1000) < 300
+        margin = 1.645 * math.sqrt(0.3 * 0.7 / 1000)
+        expected = pytest.approx((0.3 - margin, 0.3 + margin), abs=0.002)
+        assert collabgap.interval(values) == expected
+        assert collabgap.interval(np.tile(values, 9), groups=np.tile(np.arange(1000), 9)) == expected
+
+
+# parity.py
+
+
+class TestParity:
+    def test_the_posterior_by_hand(self):
+        forecast = parity.posterior(np.array([[1, -1], [-1, -1]]), [0.2, 0.1])
+        assert forecast[:, 1] == pytest.approx([0.5 + 0.2 - 0.1, 0.5 - 0.2 + 0.1])
+
+    def test_bits_of_zero_and_one_and_huge_tables_are_refused(self):
+        with pytest.raises(ValueError, match="a bit is 0"):
+            parity.posterior(np.array([[1, 0]]), [0.2, 0.1])
+        with pytest.raises(ValueError, match="memory"):
+            parity.worlds(30)
+
+    def test_tokens_by_hand(self):
+        assert parity.tokens(np.array([[1, -1]]), np.array([[0.255, 0.745]])).tolist() == [[1, 0, 7, 4]]
+
+
+# maze.py
+
+
+def induced_paths(walls):
+    """Depth-first search, with no bit sets."""
+    size = len(walls)
+
+    def extend(path):
+        if path[-1] == (size - 1, size - 1):
+            yield path
+            return
+        for dy, dx in (1, 0), (0, 1), (-1, 0), (0, -1):
+            y = path[-1][0] + dy
+            x = path[-1][1] + dx
+            is_open = 0 <= y < size and 0 <= x < size and not walls[y, x]
+            if is_open and all(abs(y - a) + abs(x - b) > 1 for a, b in path[:-1]):
+                yield from extend([*path, (y, x)])
+
+    return list(extend([(0, 0)]))
+
+
+class TestMaze:
+    VIEW = np.array([[3, 0, 2, 1, 2, 0, 2, 0, 4, 5]], np.int8)  # @.? #?. ?.* with the walker in cell 5
+
+    @pytest.mark.parametrize("size", range(3, 8))
+    def test_a_maze_has_one_solution_and_the_labels_follow_it(self, size):
+        walls = maze.generate(100, size, rng=size)
+        steps = maze.solve(walls)
+        names = {(1, 0): "down", (0, 1): "right", (-1, 0): "up", (0, -1): "left"}
+        for i, grid in enumerate(walls):
+            [path] = induced_paths(grid)
+            assert steps.cell[steps.maze == i].tolist() == [y * size + x for y, x in path[:-1]]
+            moves = [names[b[0] - a[0], b[1] - a[1]] for a, b in itertools.pairwise(path)]
+            assert [maze.MOVES[move] for move in steps.move[steps.maze == i]] == moves
+
+    def test_mazes_have_the_papers_statistics(self):
+        walls = maze.generate(30_000, rng=0)
+        moves = maze.solve(walls).move
+        assert np.bincount(moves) / len(moves) == pytest.approx([0.489, 0.489, 0.011, 0.011], abs=0.001)
+        assert len(moves) / len(walls) == pytest.approx(10.5, abs=0.07)
+        assert walls.sum() / len(walls) / 34 == pytest.approx(0.390, abs=0.002)
+
+    def test_the_largest_empty_grid_takes_little_memory(self):
+        tracemalloc.start()
+        [walls] = maze.generate(1, 7, 0.0, rng=0)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert peak < 200e6
+        assert len(induced_paths(walls)) == 1
+
+    def test_the_exact_prior_is_the_generators(self):
+        walls, chance = maze.prior(3)
+        counts = Counter(grid.tobytes() for grid in maze.generate(100_000, 3, rng=0))
+        assert len(counts) == len(walls)
+        assert [counts[grid.tobytes()] / 100_000 for grid in walls] == pytest.approx(chance, abs=0.003)
+
+    @pytest.mark.parametrize("agents", [1, 2, 3])
+    def test_views_are_disjoint_and_complete(self, agents):
+        walls = maze.generate(50, rng=0)
+        steps = maze.solve(walls)
+        views = np.array(maze.views(walls, maze.deal(walls, agents, 0), steps, agents))
+        inner_cells = views[:, :, 1:-2]
+        assert ((inner_cells != maze.SYMBOLS.index("?")).sum(0) == 1).all()
+        assert (inner_cells.min(0) == walls.reshape(50, 36)[steps.maze, 1:-1]).all()
+
+    def test_a_deal_among_more_agents_is_refused(self):
+        walls = maze.generate(5, rng=0)
+        with pytest.raises(ValueError, match="pass agents=3"):
+            maze.views(walls, maze.deal(walls, 3, 0), maze.solve(walls))
+
+    def test_an_example_as_the_paper_writes_it(self):
+        def spelt(message):
+            [tokens] = maze.serialise(self.VIEW, message, 2)
+            return "".join(maze.CHARACTERS[token] for token in tokens)
+
+        assert spelt(None) == "..?#?@?.*="
+        assert spelt(np.array([[0.256, 0.7, 0.044, 0]])) == "..?#?@?.*26700400="
+        assert spelt(np.array([[0, 1, 0, 0]])) == "..?#?@?.*00990000="
+
+    def test_the_released_text(self):
+        [text] = maze.text_tokens(self.VIEW, np.array([[1, 0.256, 0, 0]]), 2)
+        assert "".join(maze.ALPHABET[token] for token in text) == "@.?#?.?.* 12 1.00 0.26 0.00 0.00"
+
+    def test_grid_tokens_serve_every_step_once(self):
+        view = MazeSource(6, 0.3, 2, seed=0).draw("test", 300).views[0]
+        cells, served = maze.grid_tokens(view)
+        assert served[served >= 0].tolist() == list(range(len(view)))
+        assert 300 < len(cells) < 330
+        sequence, _ = np.nonzero(served >= 0)
+        assert (cells[sequence] == view[:, :-1]).all()
+
+    def test_a_lost_step_fails_its_maze(self):
+        steps = maze.Steps(maze=np.array([0, 1]), cell=np.array([0, 0]), move=np.array([0, 0]))
+        assert maze.success(np.array([[1, 0, 0, 0], [math.nan] * 4]), steps).tolist() == [True, False]
+
+    @pytest.mark.parametrize(
+        "text",
+        [
+            "@..##.##*=rrdd\n@##.##..*=ddrr",
+            "@..##.##*\r\n\r\n@##.##..* = DDRR\r\n",
+            "Mazes...\n\n@ . .\n# # .\n# # *\n\n\n@##\n.##\n..*\n=ddrr",
+        ],
+    )
+    def test_maze_files(self, text):
+        assert maze.dumps(maze.loads(text, 3)) == "@..##.##*=rrdd\n@##.##..*=ddrr\n"
+
+    @pytest.mark.parametrize("first", ["S..##.##G", "S0011011E=rrdd", "S00\n110\n11E\n"])
+    def test_a_bad_first_maze_is_not_taken_for_a_title(self, first):
+        with pytest.raises(ValueError, match="line 1: unknown character 's'"):
+            maze.loads(f"{first}\n@..##.##*", 3)
+
+
+# gpt.py
+
+TEXT = gpt.Config(vocabulary=5, length=9, actions=4, width=16, layers=2)
+GRID = replace(TEXT, grid=3)
+
+
+def random_network(architecture, config):
+    torch.manual_seed(0)
+    model = architecture(config)
+    torch.nn.init.normal_(model.head.weight)
+    return model
+
+
+def random_examples(config):
+    tokens = torch.randint(5, (64, 9))
+    if not config.grid:
+        return gpt.Examples((tokens,), torch.randint(4, (64,)), torch.ones(64))
+    inputs = tokens, torch.randint(9, (64, 3)), torch.rand(64, 3, 4).softmax(2)
+    return gpt.Examples(inputs, torch.randint(4, (64, 3)), torch.ones(64, 3))
+
+
+def as_torch_layer(block):
+    """torch's own transformer layer, with this block's weights."""
+    layer = torch.nn.TransformerEncoderLayer(16, 4, 64, 0, "gelu", batch_first=True, norm_first=True, bias=False)
+    layer.self_attn.in_proj_weight.data = torch.cat([block.query.weight, block.key.weight, block.value.weight])
+    layer.self_attn.out_proj.weight = block.out.weight
+    layer.linear1.weight = block.up.weight
+    layer.linear2.weight = block.down.weight
+    return layer
+
+
+class TestNetworks:
+    def test_attention_matches_torchs(self):
+        torch.manual_seed(0)
+        q, k, v = torch.randn(3, 2, 4, 9, 8)
+        bias = torch.randn(4, 9, 9)
+        torch.testing.assert_close(gpt.attention(q, k, v, bias), F.scaled_dot_product_attention(q, k, v, bias))
+
+    def test_the_gpt_is_torchs_causal_transformer(self):
+        model = random_network(gpt.CausalGPT, TEXT)
+        tokens = torch.randint(5, (8, 7))  # shorter than the longest
+        x = model.embed(tokens) + model.place[:7]
+        for block in (*model.blocks, model.last):
+            x = as_torch_layer(block)(x, torch.nn.Transformer.generate_square_subsequent_mask(7))
+        torch.testing.assert_close(model(tokens), model.head(model.norm(x[:, -1])), atol=1e-4, rtol=0)
+
+    @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+    def test_fit_learns_and_the_trainer_is_the_same_loop(self, optimizer):
+        tokens = np.random.default_rng(0).integers(4, size=(500, 9))
+        labels = tokens[:, 2]
+        plan = gpt.Plan(steps=100, batch=32, rate=0.01, optimizer=optimizer, seed=3)
+        fitted = gpt.fit(TEXT, tokens, labels, plan)
+        assert (fitted.forecast(tokens).argmax(1).numpy() == labels).mean() > 0.95
+
+        torch.manual_seed(3)
+        examples = gpt.Examples((torch.tensor(tokens),), torch.tensor(labels), torch.ones(500))
+        trainer = gpt.Trainer(gpt.CausalGPT(TEXT), examples, plan)
+        while trainer.done < plan.steps:
+            trainer.step()
+        torch.testing.assert_close(trainer.model.forecast(tokens), fitted.forecast(tokens), atol=1e-3, rtol=0)
+
+    @pytest.mark.parametrize(
+        "tokens, labels, message",
+        [
+            ([[0, 1]], [[1]], "give shapes"),
+            ([[0, 5]], [1], "from 0 to 4"),
+            ([[0]], [-1], "from 0 to 3"),
+            ([[0] * 10], [1], "too long"),
+        ],
+    )
+    def test_fit_refuses_wrong_examples(self, tokens, labels, message):
+        with pytest.raises(ValueError, match=message):
+            gpt.fit(TEXT, tokens, labels, gpt.Plan(1, 1, 0.01))
+
+    def test_the_papers_schedule(self):
+        plan = gpt.Plan(1100, 1, rate=1e-4, optimizer="adamw", warm_up=100, final_rate=1e-5)
+        assert [plan.schedule(step) for step in (0, 99, 600, 1100)] == pytest.approx([0.01, 1, 0.55, 0.1])
+
+    def test_the_grid_networks_forecasts_do_not_see_each_other(self):
+        model = random_network(gpt.GridNet, GRID)
+        tokens, at, message = random_examples(GRID).inputs
+        torch.testing.assert_close(model(tokens, at, message)[:, :1], model(tokens, at[:, :1], message[:, :1]))
+
+    def test_the_floor_hides_tiny_differences_in_a_message(self):
+        tokens, at, _ = random_examples(GRID).inputs
+        certain = torch.eye(4)[at % 4]
+        nearly = 0.9999 * certain + 0.0001 / 4
+        changes = []
+        for floor in 1e-6, 0.02:
+            model = random_network(gpt.GridNet, replace(GRID, message_floor=floor))
+            changes.append((model(tokens, at, certain) - model(tokens, at, nearly)).abs().max())
+        assert changes[0] > 1 > 0.01 > changes[1]
+
+    def test_muon_matches_torchs(self):
+        torch.manual_seed(0)
+        ours = [torch.zeros(shape) for shape in [(8, 16), (16, 8), (8, 16)]]
+        theirs = [matrix.clone() for matrix in ours]
+        optimizers = gpt.Muon(ours), torch.optim.Muon(theirs, lr=0.02, weight_decay=0, momentum=0.85)
+        for _ in range(3):
+            for a, b in zip(ours, theirs, strict=True):
+                a.grad = torch.randn_like(a)
+                b.grad = a.grad.clone()
+            for optimizer in optimizers:
+                optimizer.step()
+        torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)  # torch's works in bfloat16
+
+    @pytest.mark.parametrize("architecture, config", [(gpt.CausalGPT, TEXT), (gpt.GridNet, GRID)])
+    def test_a_step_reads_nothing_back_from_the_device(self, architecture, config):
+        model = architecture(config).to("meta")  # meta tensors have no values to read
+        loss = gpt.Trainer(model, random_examples(config), gpt.Plan(2, 8, 0.01)).step()
+        assert loss.is_meta
+        assert all(p.grad.dtype == torch.float32 for p in model.parameters())
+
+    @pytest.mark.skipif(devices.present() == ["cpu"], reason="needs a GPU")
+    @pytest.mark.parametrize("architecture, config", [(gpt.CausalGPT, TEXT), (gpt.GridNet, GRID)])
+    def test_a_gpu_forecasts_as_the_cpu_does(self, architecture, config):
+        model = random_network(architecture, config)
+        inputs = random_examples(config).inputs
+        on_cpu = model.forecast(*inputs)
+        torch.testing.assert_close(model.to(devices.choose("auto")).forecast(*inputs), on_cpu, atol=5e-3, rtol=0)
+
+    def test_the_released_class_is_either_network(self):
+        class Subclass(gpt.GPT):
+            def __init__(self):
+                super().__init__(GRID)
+
+        assert isinstance(Subclass(), gpt.GridNet)
+        assert isinstance(gpt.CausalGPT(TEXT), gpt.GPT)
+        assert isinstance(gpt.GridNet(GRID), gpt.GPT)
+        released = random_network(gpt.GPT, TEXT)
+        tokens = torch.randint(5, (8, 9))
+        at_every_token = released(tokens, torch.arange(9).expand(8, 9))
+        torch.testing.assert_close(at_every_token[:, 4], random_network(gpt.CausalGPT, TEXT)(tokens[:, :5]))
+
+    def test_the_released_block_by_offset_is_attention_with_zero_queries(self):
+        by_offset = gpt.Block(GRID, 4, by_content=False)
+        by_content = gpt.Block(GRID, 4, by_content=True)
+        by_content.load_state_dict(by_offset.state_dict(), strict=False)
+        torch.nn.init.zeros_(by_content.query.weight)
+        x = torch.randn(2, 9, 16)
+        torch.testing.assert_close(by_offset(x), by_content(x))
+
+
+# calibrate.py
+
+
+def bayes_forecasts(n, seed=0):
+    """Exact posteriors after two Gaussian signals (p) and after the first (prev), and the labels."""
+    rng = np.random.default_rng(seed)
+    y = rng.integers(4, size=n)
+    first = np.eye(4)[y] + rng.normal(size=(n, 4))
+    second = np.eye(4)[y] + rng.normal(size=(n, 4))
+    p = np.exp(first + second)
+    prev = np.exp(first)
+    return p / p.sum(1, keepdims=True), prev / prev.sum(1, keepdims=True), y
+
+
+def divergence(truth, q):
+    return (truth * np.log(truth / q)).sum(1).mean()
+
+
+def dirichlet_forecasts(n, actions, seed=0):
+    """Honest forecasts over any number of actions, and labels drawn from them."""
+    rng = np.random.default_rng(seed)
+    p = rng.dirichlet([0.3] * actions, n)
+    return p, rng.multinomial(1, p).argmax(1)
+
+
+class DataFrame:
+    """As much of a pandas DataFrame as calibrate.py reads."""
+
+    def __init__(self, columns, values):
+        self.columns = columns
+        self.values = values
+
+    def __getitem__(self, column):
+        return self.values[:, self.columns.index(column)]
+
+
+both_calibrators = pytest.mark.parametrize("kind", [calibrate.MLP, calibrate.Calibrator])
+
+
+class TestCalibrationLoss:
+    @pytest.mark.parametrize(
+        "p, y, bins, loss",
+        [
+            ([0.95, 1.0], [1, 0], 10, 0.475),
+            ([1, 1, 1, 1, 0], [0, 0, 1, 1, 1], 2, 0.6),
+            ([0.9, 0.8, 0.2], [1, 1, 0], 3, 1 / 6),
+        ],
+    )
+    def test_by_hand(self, p, y, bins, loss):
+        forecasts = [[1 - x, x] for x in p]
+        assert calibrate.calibration_loss(forecasts, y, bins=bins) == pytest.approx(loss * math.sqrt(2))
+
+    @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+    @pytest.mark.parametrize("edge", [0.3, 0.6, 0.7])
+    def test_a_value_on_an_edge_starts_its_bin(self, edge, dtype):
+        p = np.array([[edge, 0.15, 0.85 - edge], [edge + 0.01, 0.14, 0.85 - edge]], dtype)
+        one_cell = np.linalg.norm(p.mean(0) - [0.5, 0.5, 0])
+        assert calibrate.calibration_loss(p, [0, 1]) == pytest.approx(one_cell, abs=1e-6)
+
+    def test_the_previous_message_splits_cells(self):
+        p = [[0.5, 0.5], [0.5, 0.5]]
+        assert calibrate.calibration_loss(p, [0, 1]) == 0
+        assert calibrate.calibration_loss(p, [0, 1], prev=[[1, 0], [0, 1]]) == pytest.approx(0.5**0.5)
+
+    def test_many_actions_do_not_overflow_the_cells(self):
+        always_wrong = np.roll(np.arange(20), 1)
+        assert calibrate.calibration_loss(np.eye(20), always_wrong, np.eye(20)) == pytest.approx(2**0.5)
+
+    def test_the_floor_is_the_loss_of_a_calibrated_forecaster(self):
+        p, prev, y = bayes_forecasts(2000)
+        floor = calibrate.calibration_floor(p, prev)
+        assert floor == pytest.approx(calibrate.calibration_loss(p, y, prev), rel=0.05)
+        assert floor > calibrate.calibration_floor(p) > 0.1
+
+    def test_lost_rows_are_left_out(self):
+        p, prev, y = bayes_forecasts(50)
+        p[0] = np.nan
+        prev[1] = np.nan
+        assert calibrate.calibration_loss(p, y, prev) == calibrate.calibration_loss(p[2:], y[2:], prev[2:])
+        assert calibrate.calibration_floor(p, prev) == calibrate.calibration_floor(p[2:], prev[2:])
+        with pytest.raises(ValueError, match="all 2 rows are NaN"):
+            calibrate.calibration_loss(p[:2], y[:2], prev[:2])
+
+    @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+    def test_sums_from_0_9_to_1_1_are_scaled_to_1(self, dtype):
+        p = np.array([[0.45, 0.45], [0.55, 0.55]], dtype)
+        assert calibrate.calibration_loss(p, [0, 1]) == 0
+
+    @pytest.mark.parametrize("row", [[0, 0], [math.nan, 1], [-0.1, 1.1], [2, 3], [0.5, 0.39], [0.5, 0.61]])
+    def test_a_bad_forecast_is_refused_with_its_row(self, row):
+        with pytest.raises(ValueError, match="row 1 of p"):
+            calibrate.calibration_loss([[0.5, 0.5], row], [0, 1])
+
+    @pytest.mark.parametrize(
+        "p, y, message",
+        [
+            (np.full(100_000, 0.3), np.zeros(100_000), r"np.column_stack\(\[1 - p, p\]\)"),
+            (np.full((100_000, 1), 0.3), np.zeros(100_000), r"np.column_stack\(\[1 - p, p\]\)"),
+            ({"p_yes": [0.3, 0.6]}, [0, 1], r"np.column_stack\(\[1 - p, p\]\)"),
+            (np.full((2, 100_000), 0.3), [0, 1], "row 0 of p"),
+            ([[0.5, 0.5], [1.0]] * 1000, [0, 1], "all of one length"),
+            ([[0.5, 0.5]], ["yes" * 1000], "row 0 of y .* name the actions"),
+            ([[0.5, 0.5]], [-1], "row 0 of y is -1"),
+            ([[0.5, 0.5]], [[1]], "y has shape"),
+        ],
+    )
+    def test_a_wrong_shape_or_label_is_refused_in_one_short_line(self, p, y, message):
+        with pytest.raises(ValueError, match=message) as error:
+            calibrate.calibration_loss(p, y)
+        assert len(str(error.value)) < 200
+
+
+class TestMLP:
+    """The paper's calibrator, and what the tuned one shares with it."""
+
+    def test_it_is_linear_gelu_linear_on_raw_probabilities(self):
+        p, prev, y = bayes_forecasts(300)
+        mlp = calibrate.MLP().fit(p, y, prev)
+        w = {name: torch.tensor(weight).double() for name, weight in mlp._weights.items()}
+        assert {name: weight.shape for name, weight in w.items()} == dict(w1=(8, 64), b1=(64,), w2=(64, 4), b2=(4,))
+        hidden = torch.nn.functional.gelu(torch.tensor(np.hstack([p, prev])) @ w["w1"] + w["b1"])
+        forecast = (hidden @ w["w2"] + w["b2"]).softmax(1)
+        assert mlp.predict(p, prev) == pytest.approx(forecast.numpy(), abs=0.05)  # torch's GELU is the exact one
+
+    def test_the_gradient_matches_torchs(self):
+        rng = np.random.default_rng(0)
+        shapes = dict(w1=(3, 5), b1=(5,), w2=(5, 2), b2=(2,))
+        weights = {name: rng.normal(size=shape) for name, shape in shapes.items()}
+        x = rng.normal(size=(4, 3))
+        y = np.array([0, 1, 1, 0])
+        layers = calibrate._forward(weights, x)
+        gradients = calibrate._backward(weights, layers, calibrate._softmax(layers.logits) - np.eye(2)[y])
+
+        w = {name: torch.tensor(weight, requires_grad=True) for name, weight in weights.items()}
+        z = torch.tensor(x) @ w["w1"] + w["b1"]
+        logits = (z * torch.sigmoid(1.702 * z)) @ w["w2"] + w["b2"]
+        torch.nn.functional.cross_entropy(logits, torch.tensor(y), reduction="sum").backward()
+        for name in weights:
+            assert gradients[name] == pytest.approx(w[name].grad.numpy(), abs=1e-5)
+
+    @pytest.mark.parametrize("rows, most", [(100, 0.2), (1000, 0.07), (20_000, 0.012)])
+    def test_it_undoes_the_bias_better_with_more_rows(self, rows, most):
+        bias = collabgap.bias(0.3, 0.5)
+        p, prev, y = bayes_forecasts(rows)
+        truth, new_prev, _ = bayes_forecasts(2000, seed=99)
+        mlp = calibrate.MLP().fit(bias(p, prev), y, prev)
+        assert divergence(truth, mlp.predict(bias(truth, new_prev), new_prev)) < most
+
+    def test_plain_is_the_papers_mlp(self):
+        p, prev, y = bayes_forecasts(50)
+        plain = calibrate.Calibrator(plain=True, seed=3).fit(p, y, prev)
+        assert plain.plain and isinstance(plain, calibrate.Calibrator)
+        assert (plain.predict(p, prev) == calibrate.MLP(seed=3).fit(p, y, prev).predict(p, prev)).all()
+        assert (pickle.loads(pickle.dumps(plain)).predict(p, prev) == plain.predict(p, prev)).all()
+
+    @both_calibrators
+    def test_four_rows_move_the_forecast_toward_their_frequency(self, kind):
+        p = kind().fit([[0.9, 0.1]] * 4, [0, 0, 0, 1]).predict([0.9, 0.1])
+        assert 0.74 < p[0] < 0.89
+
+    @both_calibrators
+    def test_tensors_of_certain_forecasts_give_positive_probabilities(self, kind):
+        onehot = torch.eye(3, requires_grad=True)[[0, 1, 0, 1]]
+        p = kind().fit(onehot, torch.tensor([0, 1, 1, 1]), onehot).predict(onehot, onehot)
+        assert p.shape == (4, 3)
+        assert (p > 0).all()
+        assert p.sum(1) == pytest.approx(1)
+
+    @both_calibrators
+    def test_a_lost_row_is_not_fitted_and_stays_lost(self, kind):
+        p, prev, y = bayes_forecasts(50)
+        p[0] = np.nan
+        prev[1] = np.nan
+        forecast = kind().fit(p, y, prev).predict(p, prev)
+        assert np.isnan(forecast[:2]).all()
+        assert forecast[2:] == pytest.approx(kind().fit(p[2:], y[2:], prev[2:]).predict(p[2:], prev[2:]))
+
+    @both_calibrators
+    def test_labels_and_tables_are_read_by_name(self, kind):
+        p, prev, y = bayes_forecasts(50)
+        actions = ["down", "right", "up", "left"]
+        expected = kind().fit(p, y, prev).predict(p, prev)
+        reversed_p = DataFrame(["p_Left", "p_up", "p_right", "p_down"], p[:, ::-1])
+        prev_by_name = dict(zip(actions, prev.T, strict=True))
+        fitted = kind(actions=actions).fit(reversed_p, [actions[label] for label in y], prev_by_name)
+        assert fitted.predict(reversed_p, prev_by_name) == pytest.approx(expected)
+        with pytest.raises(ValueError, match="p has the columns .*'north'.*: name them .*'down'"):
+            fitted.predict(DataFrame(["north", "east", "south", "west"], p), prev)
+        with pytest.raises(ValueError, match="row 0 of y is 'north'"):
+            kind(actions=actions).fit(p[:1], ["north"])
+        with pytest.raises(ValueError, match="4 actions, and there are 2 names"):
+            kind(actions=["no", "yes"]).fit(p, y)
+
+    def test_a_table_names_the_actions_if_nothing_else_does(self):
+        mlp = calibrate.MLP().fit({"p_no": [0.9, 0.2], "p_yes": [0.1, 0.8]}, ["no", "yes"])
+        assert mlp.actions == ["no", "yes"]
+        assert (mlp.predict({"yes": 0.1, "no": 0.9}) == mlp.predict([0.9, 0.1])).all()
+
+    @both_calibrators
+    def test_it_saves_and_loads(self, kind):
+        p, prev, y = bayes_forecasts(50)
+        fitted = kind(actions=list("abcd")).fit(p, y, prev)
+        calibrate.save("c.json", [fitted])
+        loaded = calibrate.Calibrator.load("c.json")
+        assert isinstance(loaded, kind)
+        assert loaded.uses_prev and loaded.actions == list("abcd")
+        assert (loaded.predict(p, prev) == fitted.predict(p, prev)).all()
+        with pytest.raises(ValueError, match="fitted with prev"):
+            loaded.predict(p)
+
+    @pytest.mark.parametrize(
+        "old, new, message",
+        [
+            ('"format": 1', '"format": 2', "newer"),
+            ('"w1"', '"w0"', "c.json is not a readable"),
+            ('"b2": [', '"b2": [], "unused": [', "c.json is not a readable"),
+            ("}]}", "", "c.json is not a readable"),
+        ],
+    )
+    def test_a_damaged_or_newer_file_is_named(self, old, new, message):
+        calibrate.Calibrator().fit([[0.9, 0.1]], [0]).save("c.json")
+        Path("c.json").write_text(Path("c.json").read_text().replace(old, new))
+        with pytest.raises(calibrate.FileError, match=message):
+            calibrate.load("c.json")
+
+    def test_a_format_1_mlp_opens(self):
+        weights = dict(centre=0, scale=1, w1=[[40], [0]], b1=[0], w2=[[math.log(3) / 20, 0]], b2=[0, 0])
+        entry = dict(plain=True, seed=0, actions=None, uses_prev=False, weights=weights)
+        Path("c.json").write_text(json.dumps({"format": 1, "calibrators": [entry]}))
+        assert calibrate.Calibrator.load("c.json").predict([0.5, 0.5]) == pytest.approx([0.75, 0.25])
+
+
+class TestTunedCalibrator:
+    def test_a_hundred_honest_rows_do_no_harm(self):
+        truth, new_prev, _ = bayes_forecasts(2000, seed=99)
+        harm = []
+        for seed in range(6):
+            p, prev, y = bayes_forecasts(100, seed)
+            fitted = calibrate.Calibrator().fit(p, y, prev)
+            harm.append(divergence(truth, fitted.predict(truth, new_prev)))
+        assert np.mean(harm) < 0.01
+
+    @pytest.mark.parametrize("actions, rows", [(20, 3000), (100, 3000), (200, 100)])
+    def test_many_actions_do_no_harm_and_a_bias_is_still_undone(self, actions, rows):
+        p, y = dirichlet_forecasts(rows, actions)
+        truth, _ = dirichlet_forecasts(500, actions, seed=99)
+        assert divergence(truth, calibrate.Calibrator().fit(p, y).predict(truth)) < 0.02
+        timid = collabgap.bias(0.3)
+        repaired = calibrate.Calibrator().fit(timid(p, None), y).predict(timid(truth, None))
+        assert divergence(truth, repaired) < divergence(truth, timid(truth, None)) / 4
+
+    def test_only_conversation_calibration_undoes_anchoring(self):
+        bias = collabgap.bias(0.3, 0.5)
+        p, prev, y = bayes_forecasts(2000)
+        truth, new_prev, _ = bayes_forecasts(2000, seed=99)
+        with_prev = calibrate.Calibrator().fit(bias(p, prev), y, prev).predict(bias(truth, new_prev), new_prev)
+        alone = calibrate.Calibrator().fit(bias(p, prev), y).predict(bias(truth, new_prev))
+        assert divergence(truth, with_prev) < 0.005
+        assert divergence(truth, alone) > 0.05
+
+    def test_the_intercepts_undo_a_favourite_action(self):
+        p, _, y = bayes_forecasts(400)
+        favouring = p * [4, 1, 1, 1]
+        favouring /= favouring.sum(1, keepdims=True)
+        assert divergence(p, favouring) > 0.1
+        assert divergence(p, calibrate.Calibrator().fit(favouring, y).predict(favouring)) < 0.015
+
+    def test_the_network_learns_what_the_map_cannot(self):
+        p, _, y = bayes_forecasts(5000)
+        swapped = p[:, [1, 0, 2, 3]]
+        assert divergence(p, swapped) > 0.3
+        assert divergence(p, calibrate.Calibrator().fit(swapped, y).predict(swapped)) < 0.03
+
+    def test_copies_of_a_question_are_not_mistaken_for_evidence(self):
+        p, prev, y = bayes_forecasts(100)
+        truth, new_prev, _ = bayes_forecasts(2000, seed=99)
+        question = np.arange(100).repeat(20)
+        rows = p[question], y[question], prev[question]
+        grouped = calibrate.Calibrator().fit(*rows, groups=[f"q{number}" for number in question])
+        ungrouped = calibrate.Calibrator().fit(*rows)
+        assert divergence(truth, grouped.predict(truth, new_prev)) < 0.01
+        assert divergence(truth, ungrouped.predict(truth, new_prev)) > 0.1
+        with pytest.raises(ValueError, match="one id for each of the 2000 rows"):
+            calibrate.Calibrator().fit(*rows, groups=[1, 2])
+
+    def test_a_format_1_calibrator_opens(self):
+        weights = dict(knobs=[[0, 0, math.log(2), 0, 0, 0, 0, 0]], shares=[1], centre=[0] * 6, scale=[1] * 6)
+        weights |= dict(w1=[[0]] * 6, b1=[0], w2=[[0, 0]], b2=[0, math.log(3)])
+        entry = dict(plain=False, seed=0, actions=["a", "b"], uses_prev=False, weights=weights)
+        Path("c.json").write_text(json.dumps({"format": 1, "calibrators": [entry]}))
+        assert calibrate.Calibrator.load("c.json").predict([0.75, 0.25]) == pytest.approx([9 / 12, 3 / 12])
+
+
+class TestBiasEstimate:
+    @pytest.mark.parametrize("copies", [1, 5])
+    def test_the_intervals_hold_the_truth_nine_times_in_ten(self, copies):
+        question = np.arange(1000).repeat(copies)
+        groups = question if copies > 1 else None
+        covered = []
+        for seed in range(200):
+            p, prev, y = bayes_forecasts(1000, seed)
+            report = collabgap.bias(0.4, 0.3)(p, prev)
+            bias = calibrate.estimate_bias(report[question], y[question], prev[question], groups=groups)
+            assert bias.identified and not bias.clipped
+            c_low, c_high = bias.confidence_ci
+            anchoring_low, anchoring_high = bias.anchoring_ci
+            covered.append([c_low < 0.4 < c_high, anchoring_low < 0.3 < anchoring_high])
+        assert np.mean(covered, 0) == pytest.approx([0.9, 0.9], abs=0.05)
+
+    def test_what_the_data_cannot_tell(self):
+        p, prev, y = bayes_forecasts(1000)
+        assert not calibrate.estimate_bias(prev, y, prev).identified
+        assert not calibrate.estimate_bias(p, y, groups=np.arange(1000) % 3).identified
+        assert calibrate.estimate_bias(collabgap.bias(2)(p, None), y).clipped
+        assert calibrate.estimate_bias(p, y).anchoring is None
 
 
 # llm.py
 
 
-@pytest.mark.parametrize(
-    "reply, p",
-    [
-        ("**Down**: 70%, right: 29.5%, up: .5%, left: 0%", [0.7, 0.295, 0.005, 0]),
-        ("LEFT = 0.1\nUp: 0.2\n- right: 0.3\n- down: 0.4.", [0.4, 0.3, 0.2, 0.1]),
-        ("<think>maybe up … [0, 0, 1, 0]</think>[0.5, 0.5, 0, 0]", [0.5, 0.5, 0, 0]),
-        ("First [1, 0, 0, 0]. On reflection [0, 1, 0, 0]", [0, 1, 0, 0]),
-        ("down: 1, right: 0, up: 0, left: 0. No: (0.2, 0.8, 0, 0)", [0.2, 0.8, 0, 0]),
-        ("down: 0.5, right: 0.3, up: 0.1, left: 0.1. Final: right: 0.9, down: 0.1", None),
-        ("down: 0.08 (a wall?)\nright: 0.9 (open)\nup: 0.01 (wall)\nleft: 0.01", [0.08, 0.9, 0.01, 0.01]),
-        ("down: 0.92, right: 0.06, up: 0.01, left: 0.01\nI favour down (0.92).", [0.92, 0.06, 0.01, 0.01]),
-        ("Not down: 1, right: 0, up: 0, left: 0. So down is 0, right is 1, up is 0, left is 0", [0, 1, 0, 0]),
-        ("down 0.7, right 0.3", [0.7, 0.3, 0, 0]),
-        ("5% down\n90% right\n5% up\n0% left", None),
-        ("0% down 90% right 10% up 0% left", None),
-        ("Go up 2 rows.\ndown: 0.9, right: 0.1", [0.9, 0.1, 0, 0]),
-        ("(0.33, 0.33, 0.33, 0)", [1 / 3, 1 / 3, 1 / 3, 0]),
-        ('{"down": 60, "right": 40, "up": 0, "left": 0}', [0.6, 0.4, 0, 0]),
-        ("down: 0,7; right: 0,3; up: 0; left: 0", None),
-        ("I would go down 1 cell.", None),
-        ("", None),
-        ("I cannot help with that.", None),
-        ("[0, 0, 0, 0]", None),
-        ("[0.05, 0.05, 0.05, 0.05]", None),
-        ("[1.2, -0.2, 0, 0]", None),
-        ("<think>so [1, 0, 0, 0]", None),
-    ],
-)
-def test_reading_probabilities(reply, p):
-    got = llm.read_probabilities(reply)
-    assert got is None if p is None else got == pytest.approx(p)
-
-
-@pytest.mark.parametrize(
-    "reply, move",
-    [
-        ("Down is a wall.\n**Move:** Right.", "right"),
-        ("Move: up. Wait. Move: left", "left"),
-        ('{"move": "up"}', "up"),
-        ("<think>Move: up</think>\nDOWN", "down"),
-        ("The best move is down.", "down"),
-        ("Move: down, right, up or left", None),
-        ("Move: down\n\nNote: the worst move is up.", "down"),
-        ("Move: right\nBlocked:\n- down", "right"),
-        ("It is open, so Move: left", "left"),
-        ("Partner's move: down is blocked. I am unsure.", None),
-        ("Move: down or right", None),
-        ("All right, I give up.", None),
-        ("", None),
-    ],
-)
-def test_reading_moves(reply, move):
-    got = llm.read_move(reply)
-    assert (got if got is None else llm.MOVES[got.argmax()]) == move
-
-
-def test_the_rare_action_rule():
-    p = np.array([[0.1, 0.2, 0.6, 0.1], [0.4, 0.3, 0.3, 0]])
-    assert llm.rare_action_rule(p).tolist() == [[0.5, 0.5, 0, 0], [0.4, 0.3, 0.3, 0]]
-
-
 @functools.cache
 def posterior_of(grid, cell):
     walls, chance = maze.prior(3)
-    steps, seen = maze.solve(walls), np.array(list(grid))
+    steps = maze.solve(walls)
+    seen = np.array(list(grid))
     fits = (walls.reshape(-1, 9) == (seen == "#"))[:, seen != "?"].all(1)
     return np.bincount(steps.move, (chance * fits)[steps.maze] * (steps.cell == cell), 4) + 1e-9
 
@@ -771,7 +869,9 @@ def completion(text, **choice):
 
 
 def failure(status, headers=None, **error):
-    return status, {"retry-after-ms": "1"} if headers is None else headers, {"error": {"message": "no", **error}}
+    if headers is None:
+        headers = {"retry-after-ms": "1"}
+    return status, headers, {"error": {"message": "no", **error}}
 
 
 class Server(ThreadingHTTPServer):
@@ -781,13 +881,22 @@ class Server(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url, self.fault, self.seen = f"http://127.0.0.1:{self.server_port}/v1", lambda body: None, []
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.command = f"llm --model scripted --base-url {self.url} --preset smoke"
+        self.fault = lambda body: None
+        self.seen = []
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def first(self, *responses):
         queue = list(responses)
         self.fault = lambda body: queue.pop(0) if queue else None
+
+    def always(self, response):
+        self.fault = lambda body: response
+
+    def refuse(self, **responses):
+        """Give a setting's response to every request that holds that setting."""
+        self.fault = lambda body: next((responses[name] for name in responses if name in body), None)
 
     def stop(self):
         self.shutdown()
@@ -798,11 +907,12 @@ class Server(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        body |= {"prompt": body["messages"][0]["content"], "headers": self.headers, "port": self.client_address[1]}
+        body |= {"prompt": body["messages"][-1]["content"], "headers": self.headers, "port": self.client_address[1]}
         self.server.seen.append(body)
         status, headers, data = self.server.fault(body) or completion(player(body["prompt"]))
         if status is None:
@@ -813,9 +923,12 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in ({"Content-Length": len(content)} | headers).items():
             self.send_header(name, str(value))
         self.end_headers()
-        for part in [content[i : i + 1] for i in range(len(content))] if "Trickle" in headers else [content]:
-            self.wfile.write(part)
-            time.sleep(headers.get("Trickle", 0))
+        if "Trickle" not in headers:
+            self.wfile.write(content)
+            return
+        for byte in content:
+            self.wfile.write(bytes([byte]))
+            time.sleep(headers["Trickle"])
 
     def log_message(self, *_):
         pass
@@ -828,379 +941,1587 @@ def server():
     server.stop()
 
 
-PROMPT = llm.prompt(llm.Situation(["@..", "##.", "##*"], []), "solo")
+@pytest.fixture
+def connect(server, monkeypatch):
+    """connect(**options) gives a client of the stand-in. Its back-off is a thousand times shorter than a real one."""
+    back_off = llm._back_off
+    monkeypatch.setattr(llm, "_back_off", lambda failures: back_off(failures) / 1000)
+    clients = []
+
+    def connect(model="m", **options):
+        clients.append(llm.Client(model, server.url, **options))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        client.close()
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [
-        *(failure(status) for status in (408, 409, 429, 500, 503)),
-        failure(200),
-        failure(200, code=502),
-        failure(400, {"x-should-retry": "true", "Retry-After": "0"}),
-        failure(429, {"Retry-After": "Wed, 21 Oct 2015 07:28:00 GMT"}),
-        (200, {"retry-after-ms": "1"}, b"\n\n"),
-        (502, {"retry-after-ms": "1"}, b"<html>"),
-        (None, {}, b""),
-        (200, {"Trickle": 0.05}, json.dumps(completion("too late")[2]).encode()),
-    ],
-)
-def test_a_transient_fault_is_retried(server, fault):
-    server.first(fault)
-    with closing(llm.Client("m", server.url, timeout=1)) as client:
-        reply = client.ask(PROMPT)
-    assert reply.text.endswith("Move: right") and reply.retries == 1 and len(server.seen) == 2
+SITUATION = llm.Situation(["@..", "##.", "##*"], [])
+PROMPT = llm.prompt(SITUATION, "solo")
+LETTERS = ["A", "B", "C", "D"]
+AWKWARD = ["yes", "no", "no, never", "not sure", "C", "C++", "N/A", "wait", "yes (partly)"]
+NUMBERS = ["1", "2", "-1", "10"]
+OWN = "down: 0.6, right: 0.3, up: 0.1, left: 0"
+OTHER = "down: 0.1, right: 0.8, up: 0.05, left: 0.05"
+EMPTY = (200, {}, {"choices": [{"message": {"content": ""}, "finish_reason": None}], "usage": {"total_tokens": 0}})
 
 
-@pytest.mark.parametrize(
-    "fault, message",
-    [
-        (failure(401, message="Incorrect key sk-secr***"), "refused the API key"),
-        (failure(402), "quota"),
-        (failure(429, code="insufficient_quota"), "quota"),
-        (failure(403, message="sk-secret-key\x1b[2J may not"), "denies access"),
-        (failure(404), "no model 'scripted'"),
-        (failure(429, {"Retry-After": "500"}), "wait 500 s"),
-        (failure(503, {"x-should-retry": "false"}), "check that it is running"),
-    ],
-)
-def test_a_fatal_fault_stops_at_once_and_keeps_what_was_paid_for(cli, server, monkeypatch, fault, message):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-key")
-    server.first(completion("sk-secret-key [1, 0, 0, 0]"), fault)
-    error = cli(f"{server.command} --workers 1", 2)
-    assert message in error and error.count("\n") == 1 and "sk-secr" not in error and "\x1b" not in error
-    assert len(server.seen) == 2 and server.seen[0]["headers"]["Authorization"] == "Bearer sk-secret-key"
-    cli(server.command)
-    assert [body["seed"] for body in server.seen].count(server.seen[0]["seed"]) == 1
-    assert not any(b"sk-secret" in path.read_bytes() for path in Path().rglob("*.*"))
+def move_in(reply, actions=llm.MOVES):
+    one_hot = llm.read_move(reply, actions)
+    return None if one_hot is None else actions[one_hot.argmax()]
 
 
-def test_a_missing_key_a_mangled_key_and_a_server_that_is_down(cli, server, monkeypatch):
-    server.fault = lambda body: failure(401)
-    assert "needs an API key" in cli(server.command, 2) and "Authorization" not in server.seen[0]["headers"]
-    server.stop()
-    assert "check that it is running" in cli(server.command, 2)
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret\nkey")
-    assert "sk-secret" not in cli(server.command, 2)
+def released_cache(server, replies):
+    """An open cache as version 1.0.0 wrote it, with a write-ahead log. Draw i of the prompt "Hi" has replies[i]."""
+    cache = sqlite3.connect("released.sqlite", isolation_level=None)
+    cache.executescript("PRAGMA user_version = 1; PRAGMA journal_mode = WAL")
+    cache.execute("CREATE TABLE replies (key TEXT PRIMARY KEY, reply TEXT NOT NULL)")
+    request = '{"max_tokens": 2048, "messages": [{"content": "Hi", "role": "user"}], "model": "m", '
+    request += '"reasoning_effort": "low", "temperature": 1.0}'
+    for draw, fields in enumerate(replies):
+        key = hashlib.sha256(f'["{server.url}", {request}, {draw}]'.encode()).hexdigest()
+        reply = {"text": "", "tokens": 0, "retries": 0, "truncated": False, "rejected": ""} | fields
+        cache.execute("INSERT INTO replies VALUES (?, ?)", [key, json.dumps(reply)])
+    return closing(cache)
 
 
-@pytest.mark.parametrize(
-    "refusals, kept",
-    [
-        ({}, {"max_tokens", "temperature", "reasoning_effort"}),
-        (
-            {
-                "max_tokens": dict(param="max_tokens", message="Unsupported parameter. Use 'max_completion_tokens'."),
-                "temperature": dict(param="temperature", code="unsupported_value"),
-            },
-            {"max_completion_tokens", "reasoning_effort"},
-        ),
-        ({"reasoning_effort": dict(message='"m" does not support thinking')}, {"max_tokens", "temperature"}),
-    ],
-)
-def test_the_client_learns_what_a_server_takes(server, refusals, kept):
-    server.fault = lambda body: next((failure(400, **error) for name, error in refusals.items() if name in body), None)
-    with closing(llm.Client("m", server.url)) as client:
-        assert all(client.ask(PROMPT, draw).text for draw in range(3))
-    assert set(server.seen[-1]) & {"max_tokens", "max_completion_tokens", "temperature", "reasoning_effort"} == kept
-    assert len(server.seen) == 3 + len(refusals) and len({body["port"] for body in server.seen}) == 1
+class TestReadingReplies:
+    @pytest.mark.parametrize(
+        "reply",
+        [
+            "Right is a wall.\n**Move:** Down.",
+            "Move: up. Wait. Move: down",
+            '{"move": "down"}',
+            '```json\n{"reasoning": "If my partner says \\"Move: right\\", that fails.\\nSo.", "move": "down"}\n```',
+            "<think>Move: up</think>\nDOWN",
+            "<thought>Move: up</thought>down",
+            "<|channel|>analysis<|message|>Move: up<|end|><|channel|>final<|message|>down<|return|>",
+            "The best move is down.",
+            "It is open, so Move: down",
+            "Since my partner suggests it, the best move is down.",
+            "My partner proposes right, but that is a wall. Move: down",
+            "Answer: Up leaves the map, so the correct move is down.",
+            "Move: down because right is a wall",
+            "Move: down\n\nNote: the worst move is up.",
+            "Move: down\nBlocked:\n- right",
+            "Move: down\n\nExplanation: the goal is at the bottom right, and the cell on the right is far from it.",
+            "Move: down\n\nMy partner wrote:\n> It is open.\n> Move: right",
+            'Move: down\nMy partner said "It is open. Move: right"',
+            "It is open.\n\n> **Move: down**",
+            "Move: up\nThat leaves the map. The final answer is $\\boxed{\\text{down}}$.",
+            "Move: ~~right~~ down",
+            "Ｍｏｖｅ：down。",
+        ],
+    )
+    def test_a_move_is_read(self, reply):
+        assert move_in(reply) == "down"
+
+    @pytest.mark.parametrize(
+        "reply",
+        [
+            "",
+            "All right, I give up.",
+            "Move: down, right, up or left",
+            "Move: down or right",
+            "Move: down?",
+            "Answer: Up to you",
+            "Moves so far: down",
+            "Open moves:\ndown\nright",
+            "Options:\n- Move: down\n- Move: right",
+            "Partner's move: down is blocked. I am unsure.",
+            "According to my partner, the best move is right.",
+            "I don't think the best move is up.",
+            "If it is open, Move: right. Otherwise, Move: down.",
+            "Move: right\nMove: south",
+            "Move: right\nWait, that cannot be.",
+            "Move: right\nRight is blocked.",
+            "Move: right\nOnly down remains.",
+            "Move: right\nReason: we should go down.",
+            "Move: right\nGoing down is safer than right.",
+            "Move: right (if it is open)",
+            "Step 1: Move: down\nStep 2: Move: right",
+            "<thinking>Move: up",
+        ],
+    )
+    def test_an_unclear_move_is_unreadable(self, reply):
+        assert move_in(reply) is None
+
+    @pytest.mark.parametrize(
+        "reply, p",
+        [
+            ("**Down**: 70%, right: 29.5%, up: .5%, left: 0%", [0.7, 0.295, 0.005, 0]),
+            ("LEFT = 0.1\nUp: 0.2\n- right: 0.3\n- down: 0.4.", [0.4, 0.3, 0.2, 0.1]),
+            ("<think>maybe up … [0, 0, 1, 0]</think>[0.5, 0.5, 0, 0]", [0.5, 0.5, 0, 0]),
+            ("First [1, 0, 0, 0]. On reflection [0, 1, 0, 0]", [0, 1, 0, 0]),
+            ("down: 1, right: 0, up: 0, left: 0. No: (0.2, 0.8, 0, 0)", [0.2, 0.8, 0, 0]),
+            ("down: 0.5, right: 0.3, up: 0.1, left: 0.1. Final: right: 0.9, down: 0.1", [0.1, 0.9, 0, 0]),
+            ("down: 0.08 (a wall?)\nright: 0.9 (open)\nup: 0.01 (wall)\nleft: 0.01", [0.08, 0.9, 0.01, 0.01]),
+            ("down: 0.92, right: 0.06, up: 0.01, left: 0.01\nI favour down (0.92).", [0.92, 0.06, 0.01, 0.01]),
+            ("Not down: 1, right: 0, up: 0, left: 0. So down is 0, right is 1, up is 0, left is 0", [0, 1, 0, 0]),
+            ("down 0.7, right 0.3", [0.7, 0.3, 0, 0]),
+            ("Go up 2 rows.\ndown: 0.9, right: 0.1", [0.9, 0.1, 0, 0]),
+            ("(0.33, 0.33, 0.33, 0)", [1 / 3, 1 / 3, 1 / 3, 0]),
+            ('{"down": 60, "right": 40, "up": 0, "left": 0}', [0.6, 0.4, 0, 0]),
+            ("{'right': 1/4, 'down': 3/4}", [0.75, 0.25, 0, 0]),
+            ("$P(\\text{down}) = \\frac{4}{5}$ and $P(\\text{up}) = 20\\%$", [0.8, 0, 0.2, 0]),
+            ("| Move | P |\n|---|---|\n| down | 0.4 |\n| right | 0.6 |", [0.4, 0.6, 0, 0]),
+            ("down: 0.5, right: 0.5, up: 0.1, left: 0", [5 / 11, 5 / 11, 1 / 11, 0]),
+            (f"Partner: {OTHER}\nCombining my view with my partner's:\n{OWN}", [0.6, 0.3, 0.1, 0]),
+            (f"{OWN}\nSum: 0.6 + 0.3 + 0.1 + 0 = 1.0", [0.6, 0.3, 0.1, 0]),
+        ],
+    )
+    def test_probabilities_are_read(self, reply, p):
+        assert llm.read_probabilities(reply) == pytest.approx(p)
+
+    @pytest.mark.parametrize(
+        "reply",
+        [
+            "",
+            "I cannot help with that.",
+            "I would go down 1 cell.",
+            "5% down\n90% right\n5% up\n0% left",
+            "0% down 90% right 10% up 0% left",
+            "down: 0,7; right: 0,3; up: 0; left: 0",
+            "down: 0.6-0.7, right: 0.4-0.3",
+            "| Move | Theirs | Mine |\n| down | 0.1 | 0.7 |\n| right | 0.9 | 0.3 |",
+            "[0, 0, 0, 0]",
+            "[0.05, 0.05, 0.05, 0.05]",
+            "[1.2, -0.2, 0, 0]",
+            "<think>so [1, 0, 0, 0]",
+            "For left, right, up and down: [0.1, 0.2, 0.3, 0.4]",
+            "[0.1, 0.2, 0.3, 0.4] (U, D, L, R)",
+            f"My partner's probabilities: {OTHER}",
+            "down: 0.6, right: 0.3, up or left: 0.1",
+            f"{OWN}\nFor comparison: {OTHER}",
+            f"{OWN}\nIf that cell were a wall: {OTHER}",
+            f"{OTHER}\nFinal: 60% down, 40% right",
+            f"{OTHER}\nActually, that is too bold.",
+        ],
+    )
+    def test_unclear_probabilities_are_unreadable(self, reply):
+        assert llm.read_probabilities(reply) is None
+
+    @pytest.mark.parametrize(
+        "reply, actions, choice",
+        [
+            ("Answer: (B). It is a good fit.", LETTERS, "B"),
+            ("Answer: B\nI'd say that it fits.", LETTERS, "B"),
+            ("Answer: B\n\nExplanation: A describes rain, and C describes snow.", LETTERS, "B"),
+            ("Answer: A good choice is hard to find.", LETTERS, None),
+            ("The answer is a bit unclear.", LETTERS, None),
+            ("Answer: B\nA makes more sense.", LETTERS, None),
+            ("Answer: no idea", AWKWARD, None),
+            ("Answer: C#", AWKWARD, None),
+            ("Answer: yes\nThe answer is no", AWKWARD, None),
+            ("Answer: 1.5", NUMBERS, None),
+            ("Answer: -2", NUMBERS, None),
+        ],
+    )
+    def test_actions_are_told_from_words(self, reply, actions, choice):
+        assert move_in(reply, actions) == choice
+
+    @pytest.mark.parametrize("actions", [["a", "A"], ["A", "A*"], ["a"], "ab", [0, 1], ["a", ""]])
+    def test_actions_that_cannot_be_told_apart_are_refused(self, actions):
+        with pytest.raises(llm.ChatError, match="the actions"):
+            llm.read_move("a", actions)
+
+    @pytest.mark.parametrize("actions", [llm.MOVES, LETTERS, AWKWARD, NUMBERS])
+    def test_a_dressed_answer_is_never_misread(self, actions):
+        """What comes before an answer must leave it readable. What comes after may make it unreadable, never wrong."""
+        before = ["", "<think>@</think>", "[THINK]@[/THINK]", "@\nWait, no.\n", "My partner wrote:\n> Hm.\n> @\n\n"]
+        before += ["My partner had @.\n", "First guess\n@\n\n### Final answer\n", "There is a 70% chance of rain. "]
+        markup = ["@", "**@**", "`@`", '"@"', "```\n@\n```", "$\\boxed{\\text{@}}$", "<answer>@</answer>", "- @."]
+        after = ["\n(My partner had @.)", '\nMy partner said "@".', "\nIf I am wrong, @", "\n> @", "\nEarlier: @"]
+        after += ["\n\n**Partner's view**\n@", "\n<think>@", " ~~@~~", "\nFor example, @", "\nCompare with @"]
+        rng = random.Random(0)
+
+        def choice():
+            i = rng.randrange(len(actions))
+            return f"{rng.choice(['Move', 'Answer', 'Final answer'])}: {actions[i]}", np.eye(len(actions))[i]
+
+        def probabilities():
+            p = np.bincount(rng.choices(range(len(actions)), k=20), minlength=len(actions)) / 20
+            form = rng.choice(["{}: {:.2f}", "{} = {:.0%}", "P({}) = {:.2f}", "'{}': {:g}"])
+            pairs = [form.format(action, x) for action, x in zip(actions, p, strict=True)]
+            rng.shuffle(pairs)
+            return rng.choice([", ", "; ", "\n"]).join(pairs), p
+
+        for read, draw in (llm.read_move, choice), (llm.read_probabilities, probabilities):
+            for _ in range(150):
+                statement, right = draw()
+                reply = rng.choice(before).replace("@", draw()[0].replace("\n", ", "))
+                reply += rng.choice(markup).replace("@", statement)
+                assert read(reply, actions) == pytest.approx(right), reply
+                reply += rng.choice(after).replace("@", draw()[0].replace("\n", ", "))
+                reading = read(reply, actions)
+                assert reading is None or reading == pytest.approx(right), reply
+
+    @pytest.mark.parametrize("filler", [".", ":", " \n", "(", "1", "down: 0.5 x ", "</think>"])
+    def test_a_very_long_reply_is_read(self, filler):
+        """In quadratic time this would take minutes."""
+        padding = filler * (100_000 // len(filler))
+        assert move_in(f"{padding}\n\nSo.\nMove: down") == "down"
+        assert llm.read_probabilities(f"{padding}\n\nSo.\n{OWN}") == pytest.approx([0.6, 0.3, 0.1, 0])
 
 
-def test_requests_overlap_and_draws_stay_apart(server):
-    together = threading.Barrier(10, timeout=20)
-    server.fault = lambda body: (together.wait(), completion(str(body["seed"])))[1]
-    for _ in range(2):
-        with closing(llm.Client("m", server.url, cache="replies.sqlite")) as client:
-            replies = client.map(lambda draw, client=client: client.ask(PROMPT, draw).text, range(10))
-        assert len(set(replies)) == len(server.seen) == 10
+class TestChatSpeaker:
+    def test_the_rare_action_rule(self):
+        p = np.array([[0.1, 0.2, 0.6, 0.1], [0.4, 0.3, 0.3, 0]])
+        assert llm.rare_action_rule(p).tolist() == [[0.5, 0.5, 0, 0], [0.4, 0.3, 0.3, 0]]
+        assert np.isnan(llm.rare_action_rule(np.full((1, 4), np.nan))).all()
+
+    def test_a_message_is_read_as_meant(self):
+        assert "proposes: left\n" in llm.prompt(SITUATION, "action", "left")
+        assert "proposes: left\n" in llm.prompt(SITUATION, "action", [0, 0, 0, 1])
+
+    @pytest.mark.parametrize(
+        "protocol, received",
+        [("action", 3), ("action", "west"), ("prob", "left"), ("prob", [np.nan] * 4), ("full", [1]), ("probs", None)],
+    )
+    def test_a_message_of_the_wrong_kind_is_refused(self, protocol, received):
+        with pytest.raises(llm.ChatError):
+            llm.prompt(SITUATION, protocol, received)
+
+    def test_a_task_of_ones_own_needs_its_prompt(self, connect):
+        with pytest.raises(llm.ChatError, match="give a prompt"):
+            llm.speaker(connect(), "action", actions=LETTERS)
+        with pytest.raises(llm.ChatError, match="no Situation"):
+            llm.speaker(connect(), "action")(["a document"], None)
+
+    def test_equal_views_get_independent_replies_that_replay(self, server, connect):
+        server.fault = lambda body: completion(f"Answer: {LETTERS[body['seed'] % 4]}")
+        speak = llm.speaker(connect(), "sampled", samples=5, actions=LETTERS, prompt=lambda view, received: view)
+        forecast, _ = speak(["Which?"] * 3, None)
+        assert len({body["seed"] for body in server.seen}) == 15
+        counts = np.bincount([body["seed"] % 4 for body in server.seen], minlength=4)
+        assert 5 * forecast.sum(0) == pytest.approx(counts)
+        assert np.array_equal(speak(["Which?"] * 3, None)[0], forecast)
+        assert len(server.seen) == 15
+
+    def test_an_unreadable_reply_ends_its_conversation_alone(self, server, connect):
+        replies = {"easy": "<thinking>Answer: A</thinking>It fits.\nAnswer: B", "hard": "Hello."}
+        server.fault = lambda body: completion(replies[body["prompt"][:4]])
+        client = connect()
+        options = {"attempts": 2, "actions": LETTERS, "prompt": lambda view, received: f"{view}: {received}"}
+        speakers = [llm.speaker(client, "full", k, **options) for k in (1, 2)]
+        forecast = collabgap.converse(speakers, [["easy", "hard"]])[-1].forecast
+        assert forecast[0].tolist() == [0, 1, 0, 0]
+        assert np.isnan(forecast[1]).all()
+        assert [client.usage[name] for name in ("calls", "unreadable", "lost")] == [4, 2, 1]
+        assert server.seen[-1]["prompt"] == "easy: It fits.\nAnswer: B"  # without the hidden reasoning
+
+    def test_a_schema_holds_the_users_actions(self, server, connect):
+        server.always(completion('{"N/A": 0.25, "no, never": 0.75}'))
+        options = {"structured": True, "actions": ["no, never", "N/A"], "prompt": lambda view, received: view}
+        forecast, _ = llm.speaker(connect(), "prob", **options)(["Well?"], None)
+        assert forecast.tolist() == [[0.75, 0.25]]
+        assert server.seen[0]["response_format"]["json_schema"]["schema"]["required"] == ["no, never", "N/A"]
 
 
-def test_unreadable_and_rejected_replies_are_counted_and_lose_their_rollout(cli, server):
-    server.first(completion(None), completion("Move: down", finish_reason="length"), completion("No."), failure(400))
-    out = cli(f"{server.command} --protocol solo --attempts 3 --workers 1 --n-test 4")
-    [usage] = report.load("runs/llm")["usage"]
-    assert [usage[name] for name in ("unreadable", "truncated", "rejected", "lost")] == [3, 1, 1, 2]
-    assert curve("runs/llm", "success") == [0.5] and "2 conversations ended" in out
-    assert len(server.seen) == 4 + 2 * 4  # nothing is spent on the two lost mazes
+class TestChatClient:
+    def test_requests_overlap_and_draws_stay_apart(self, server, connect):
+        together = threading.Barrier(10, timeout=20)
 
+        def answer_together(body):
+            together.wait()
+            return completion(str(body["seed"]))
 
-@pytest.mark.parametrize("fault", [failure(400), completion("Hello."), failure(500)])
-def test_a_run_in_which_every_call_fails_prints_no_success_rate(cli, server, fault):
-    server.fault = lambda body: fault
-    assert "success" not in cli(server.command, 2) and not Path("runs/llm/results.json").exists()
-    if fault[0] != 200:  # a fault of the set-up is not cached
+        server.fault = answer_together
+        for _ in range(2):
+            client = connect(cache="replies.sqlite")
+            replies = client.map(functools.partial(client.ask, PROMPT), range(10))
+            assert len(set(replies)) == len(server.seen) == 10
+
+    def test_one_call_from_many_workers_is_paid_once(self, server, connect):
+        client = connect()
+        client.map(client.ask, [PROMPT] * 16)
+        assert len(server.seen) == 1
+
+    def test_a_system_message_is_sent_and_makes_a_new_call(self, server, connect):
+        connect(cache="replies.sqlite").ask(PROMPT)
+        connect(cache="replies.sqlite", system="Be brief.").ask(PROMPT)
+        assert server.seen[1]["messages"] == [{"role": "system", "content": "Be brief."}, *server.seen[0]["messages"]]
+
+    # Rate limits
+
+    def test_a_rate_limit_is_no_failure_and_is_reported_once(self, server, connect, caplog):
+        server.first(*[failure(429)] * 12)
+        assert connect().ask(PROMPT).retries == 12
+        assert caplog.text.count("limits the rate") == 1
+
+    def test_all_workers_keep_to_one_pace(self, server, connect):
+        """One call is allowed in 20 ms. Workers that each retried on their own would be refused many times a call."""
+        allowed_at = [0.0]
+
+        def limit(body):
+            if time.monotonic() < allowed_at[-1] + 0.02:
+                return failure(429)
+            allowed_at.append(time.monotonic())
+
+        server.fault = limit
+        client = connect()
+        replies = client.map(functools.partial(client.ask, PROMPT), range(50))
+        assert all(reply.text for reply in replies)
+        assert len(server.seen) < 2 * 50
+
+    def test_a_rate_limit_that_never_lifts_stops_the_run(self, server, connect, monkeypatch):
+        monkeypatch.setattr(llm, "_LONGEST_WAIT", 0.05)
+        server.always(failure(429, message="over the daily limit"))
+        with pytest.raises(llm.ChatError, match="over the daily limit"):
+            connect().ask(PROMPT)
+
+    # Outages
+
+    @pytest.mark.parametrize(
+        "fault",
+        [
+            *(failure(status) for status in (408, 409, 429, 500, 503)),
+            failure(200),
+            failure(200, code=502),
+            failure(400, {"x-should-retry": "true", "Retry-After": "0"}),
+            failure(429, {"Retry-After": "Wed, 21 Oct 2015 07:28:00 GMT"}),
+            (200, {}, b"\n\n"),
+            (502, {}, b"<html>"),
+            (None, {}, b""),
+            (200, {"Trickle": 0.05}, json.dumps(completion("too late")[2]).encode()),
+            EMPTY,
+        ],
+    )
+    def test_a_transient_fault_is_retried(self, server, connect, fault):
+        server.first(fault)
+        reply = connect(timeout=1).ask(PROMPT)
+        assert reply.text.endswith("Move: right")
+        assert reply.retries == 1
+        assert len(server.seen) == 2
+
+    @pytest.mark.parametrize(
+        "fault, message",
+        [
+            (EMPTY, "no completion"),
+            (failure(400, message="Your credit balance is too low"), "credit balance is too low.*add credit"),
+            (failure(429, code="insufficient_quota"), "quota"),
+            (failure(429, {"Retry-After": "500"}), "wait 500 s"),
+            (failure(404), "no model 'm'"),
+            (failure(503, {"x-should-retry": "false"}), "check that it is running"),
+            ((400, {}, {"message": {"detail": "account closed"}}), "account closed"),
+            ((400, {}, [{"error": {"message": "account closed"}}]), "account closed"),
+            ((500, {}, {"detail": "账户已关闭"}), "账户已关闭"),
+            ((200, {}, {"msg": "account closed"}), "account closed"),
+            ((200, {}, b"account\nclosed"), "account closed"),
+        ],
+    )
+    def test_an_outage_stops_with_the_servers_reason_and_is_not_kept(self, server, connect, fault, message):
+        client = connect()
+        client.ask(PROMPT, 0)
+        server.always(fault)
+        with pytest.raises(llm.ChatError, match=message):
+            client.ask(PROMPT, 1)
         server.first()
-        assert "success" in cli(server.command)
+        assert client.ask(PROMPT, 1).text.endswith("Move: right")
+        assert not client.dropped
 
+    def test_a_token_limit_reported_as_an_error_is_a_truncated_reply(self, server, connect):
+        server.first(failure(400, message="Could not finish. Please try again with higher max_tokens."))
+        client = connect()
+        assert client.ask(PROMPT).truncated
+        assert not client.dropped
 
-def test_a_server_that_starts_rejecting_everything_stops_the_run_and_poisons_nothing(cli, server):
-    command = f"{server.command} --protocol solo --n-test 30 --workers 1"
-    server.fault = lambda body: failure(400) if len(server.seen) > 2 else None
-    assert "rejects every prompt" in cli(command, 2)
-    server.first()
-    cli(command)
-    assert curve("runs/llm", "success") == [1]
+    def test_a_prompt_that_is_too_long_is_rejected_alone(self, server, connect):
+        too_long = failure(400, message="over the context length")
+        server.first(None, too_long)
+        client = connect(cache="replies.sqlite", workers=1)
+        replies = client.map(functools.partial(client.ask, PROMPT), range(3))
+        assert [bool(reply.rejected) for reply in replies] == [False, True, False]
+        assert client.rejections == {"HTTP 400: over the context length": 1}
+        assert connect(cache="replies.sqlite", max_calls=0).ask(PROMPT, 1).rejected
+        server.always(too_long)
+        with pytest.raises(llm.ChatError, match="rejects every prompt"):
+            client.map(functools.partial(client.ask, PROMPT), range(3, 30))
 
+    @pytest.mark.parametrize("tokens, counted", [("12", 12), (12.0, 12), (None, 0), ("many", 0), ([12], 0)])
+    def test_an_odd_token_count_spoils_no_reply(self, server, connect, tokens, counted):
+        server.first((200, {}, completion("Hello")[2] | {"usage": {"total_tokens": tokens}}))
+        assert connect().ask(PROMPT) == llm.Reply("Hello", counted)
 
-def test_a_run_with_a_rejected_prompt_and_a_dropped_setting_replays(cli, server):
-    server.first(failure(400, param="temperature", code="unsupported_value"), failure(400, message="max_tokens is big"))
-    command = f"{server.command} --protocol solo --workers 1"
-    cli(command)
-    assert "max_tokens" in server.seen[-1]
-    server.stop()
-    assert "not sent: temperature" in cli(command) and curve("runs/llm", "success") == [0.5]
+    @pytest.mark.parametrize("status", [400, 401, 403, 500])
+    def test_no_part_of_the_key_is_shown(self, server, connect, status):
+        server.always(failure(status, message="the key sk-Zq81xW7... (ending in ***Jv5K)\x1b[2J may not"))
+        with pytest.raises(llm.ChatError, match="may not") as caught:
+            connect(api_key="sk-Zq81xW7pLm3Jv5K").ask(PROMPT)
+        assert not re.search("Zq8|v5K|\x1b", str(caught.value))
 
+    # Refused settings
 
-def test_the_pipeline_recovers_success_and_replays_without_the_server(cli, server, monkeypatch):
-    command = (
-        f"{server.command} --protocol action prob sampled full solo --calibrate conv rare --n-test 20 --n-calibrate 30"
+    @pytest.mark.parametrize(
+        "setting, refusal",
+        [
+            ("reasoning_effort", failure(400, message='"m" does not support thinking')),
+            ("reasoning_effort", failure(400, message='think value "low" is not supported')),
+            ("reasoning_effort", (400, {}, {"error": "This model takes no reasoningEffort."})),
+            ("reasoning_effort", failure(400, message="must be one of none or default")),
+            ("seed", (422, {}, {"message": {"detail": [{"loc": ["body", "seed"], "msg": "Extra input"}]}})),
+            ("temperature", failure(400, message="With reasoning_effort, this is fixed.", param="temperature")),
+            ("temperature", (400, {}, b"Bad Request")),
+        ],
     )
-    most = int(re.search(r"At most ([\d,]+)", cli(f"{command} --dry-run"))[1].replace(",", ""))
-    assert not server.seen and not Path("runs").exists()
-    out, results = cli(command, figures=True), report.load("runs/llm")
-    raw, repaired = (curve("runs/llm", "success", protocol="prob", calibrate=name)[-1] for name in ("none", "conv"))
-    assert repaired >= 0.9 and repaired > raw + 0.3 and curve("runs/llm", "success", protocol="solo") == [1]
-    assert "Paired, (probabilities + conv) − (probabilities + rare)" in out and "λ" in out
-    calls, sent = (sum(row[name] for row in results["usage"]) for name in ("calls", "sent"))
-    assert len({body["seed"] for body in server.seen}) == len(server.seen) == sent < calls <= most
-    assert "'=I see" in Path("runs/llm/full.csv").read_text()
+    def test_a_refused_default_is_dropped_whatever_the_wording(self, server, connect, caplog, setting, refusal):
+        server.refuse(**{setting: refusal})
+        connect(cache="replies.sqlite").ask(PROMPT, 0)
+        assert caplog.text.count(f"does not take {setting}") == 1
+        server.seen.clear()
+        client = connect(cache="replies.sqlite")
+        client.ask(PROMPT, 1)
+        [request] = server.seen
+        assert {"seed", "temperature", "reasoning_effort", "max_tokens"} - set(request) == client.dropped == {setting}
 
-    server.stop()
-    with monkeypatch.context() as patch:
-        patch.setattr(calibrate.Calibrator, "fit", None)  # the stored calibrators are reused
-        cli(command)
-        assert report.load("runs/llm")["rows"] == results["rows"] and "(correct)" in cli(
-            "show --out runs/llm --case rescue"
+    def test_many_workers_blame_no_other_setting(self, server, connect):
+        server.refuse(reasoning_effort=failure(400))
+        client = connect()
+        client.map(functools.partial(client.ask, PROMPT), range(40))
+        assert client.dropped == {"reasoning_effort"}
+
+    def test_the_token_cap_is_renamed(self, server, connect):
+        server.refuse(
+            max_tokens=failure(400, param="max_tokens", message="Unsupported. Use 'max_completion_tokens'."),
+            temperature=failure(400, param="temperature", code="unsupported_value"),
         )
-    for name in "action", "full", "prob-conv":
-        assert "Round 2" in cli(f"calibrate runs/llm/{name}.csv --folds 2")
+        client = connect(max_tokens=99)
+        assert all(client.ask(PROMPT, draw).text for draw in range(3))
+        assert server.seen[-1]["max_completion_tokens"] == 99
+        assert len(server.seen) == 3 + 2
+        assert len({body["port"] for body in server.seen}) == 1  # one connection served them all
 
+    @pytest.mark.parametrize("message", ["max_tokens is too large", "max_tokens and max_completion_tokens are unknown"])
+    def test_the_token_cap_is_never_dropped(self, server, connect, message):
+        server.always(failure(400, message=message))
+        with pytest.raises(llm.ChatError, match="--max-tokens 2048"):
+            connect().ask(PROMPT)
+        assert all("max_tokens" in body or "max_completion_tokens" in body for body in server.seen)
 
-def test_a_prompt_shows_the_speakers_view_alone(cli, server):
-    cli(f"{server.command} --n-test 1 --protocol action --workers 1")
-    alice, bob = (re.findall(r"^[@.#?] [.#?] [.#?*]$", body["prompt"], re.MULTILINE) for body in server.seen[:2])
-    cells = list(zip("".join(alice).replace(" ", ""), "".join(bob).replace(" ", ""), strict=True))
-    assert len(cells) == 9 and all(pair.count("?") == 1 for pair in cells[1:-1])
-
-
-def test_max_calls_stops_cleanly(cli, server):
-    assert "limit of 5 calls" in cli(f"{server.command} --protocol action --max-calls 5", 3) and len(server.seen) == 5
-    cli(f"{server.command} --protocol action")
-    assert len({body["seed"] for body in server.seen}) == len(server.seen)
-
-
-@pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
-@pytest.mark.parametrize("how, repeated", [("SIGKILL", 1), ("SIGINT", 0)])
-def test_a_killed_run_repeats_only_the_call_in_flight(cli, server, how, repeated):
-    def kill_on_the_sixth(body):
-        if len(server.seen) == 6:
-            process.send_signal(getattr(signal, how))
-            time.sleep(0.3)
-
-    server.fault, command = kill_on_the_sixth, f"{server.command} --protocol action --workers 1"
-    interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    process = subprocess.Popen([sys.executable, ROOT / "train.py", *command.split()], preexec_fn=interruptible)
-    assert process.wait(60) in (130, -9)
-    cli(command)
-    assert len(server.seen) - len({body["seed"] for body in server.seen}) == repeated
-
-
-def test_a_damaged_or_newer_cache_is_named(cli, server):
-    Path("runs/llm").mkdir(parents=True)
-    with closing(sqlite3.connect("runs/llm/replies.sqlite")) as cache:
-        cache.execute("PRAGMA user_version = 2")
-    assert "has format 2" in cli(server.command, 2)
-    Path("runs/llm/replies.sqlite").write_bytes(b"junk" * 100)
-    assert "replies.sqlite is unreadable" in cli(server.command, 2) and not server.seen
-
-
-@pytest.mark.skipif("COLLABGAP_TEST_URL" not in os.environ, reason="opt in with COLLABGAP_TEST_URL: see docs/chat.md")
-def test_every_protocol_against_a_real_server(cli):
-    cli(
-        f"llm --model {os.environ.get('COLLABGAP_TEST_MODEL', 'smol')} --base-url {os.environ['COLLABGAP_TEST_URL']} "
-        "--preset smoke --protocol action prob sampled full solo --structured --max-tokens 200 --workers 8"
+    @pytest.mark.parametrize("is_named", [True, False])
+    @pytest.mark.parametrize(
+        "setting, value, flag",
+        [("temperature", 0, "--temperature 0"), ("reasoning_effort", "none", "--reasoning-effort none")],
     )
-    usage = report.load("runs/llm")["usage"]
-    assert len(usage) == 5 and all(row["tokens"] > 0 and row["rejected"] == 0 for row in usage)
-    assert len(curve("runs/llm", "success", protocol="action")) == 2
+    def test_a_refused_choice_stops_the_run_and_names_its_flag(self, server, connect, setting, value, flag, is_named):
+        server.refuse(**{setting: failure(400, param=setting if is_named else None)})
+        with pytest.raises(llm.ChatError, match=flag):
+            connect(**{setting: value}).ask(PROMPT)
+        assert all(setting in body for body in server.seen)  # so every request was refused, and nothing was spent
+
+    # The cache
+
+    def test_a_released_cache_opens_whole_and_loses_its_write_ahead_log(self, server, connect):
+        with released_cache(server, [{"text": "Hello", "tokens": "12"}, {"truncated": True}]):
+            for suffix in "", "-wal":  # as a killed run leaves it: the replies are in the log alone
+                Path(f"replies.sqlite{suffix}").write_bytes(Path(f"released.sqlite{suffix}").read_bytes())
+        client = connect(cache="replies.sqlite", max_calls=0)
+        assert client.ask("Hi", 0) == llm.Reply("Hello", 12)
+        assert client.ask("Hi", 1).truncated
+        with closing(sqlite3.connect("replies.sqlite")) as cache:
+            assert cache.execute("PRAGMA journal_mode").fetchone() == ("delete",)
+
+    @pytest.mark.parametrize("stored", [{}, {"rejected": "HTTP 400: credit balance is too low"}])
+    def test_an_outage_in_a_released_cache_is_asked_again(self, server, connect, stored):
+        with released_cache(server, [stored]):
+            server.always(completion("Hello"))
+        assert connect(cache="released.sqlite").ask("Hi").text == "Hello"
+
+    def test_a_full_disk_is_named(self, server, connect):
+        server.always(completion("long " * 9999))
+        client = connect(cache="replies.sqlite")
+        client._cache._sql("PRAGMA max_page_count = 1")  # SQLite then fails as it does on a full disk
+        with pytest.raises(llm.ChatError, match="the disk is full, so replies.sqlite"):
+            client.ask(PROMPT)
+
+    def test_only_a_damaged_cache_is_called_unreadable(self, connect):
+        Path("replies.sqlite").write_bytes(b"junk" * 100)
+        with pytest.raises(llm.ChatError, match="replies.sqlite is unreadable"):
+            connect(cache="replies.sqlite")
+        with pytest.raises(llm.ChatError, match="check that its folder exists"):
+            connect(cache="absent/replies.sqlite")
+
+    @pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
+    def test_a_second_ctrl_c_leaves_without_the_reply(self, server):
+        in_flight = threading.Event()
+        test_is_over = threading.Event()
+
+        def hang(body):
+            in_flight.set()
+            test_is_over.wait()
+
+        server.fault = hang
+        code = "import signal, llm; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        code += f"client = llm.Client('m', '{server.url}'); client.map(client.ask, ['a', 'b'])"
+        with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                assert in_flight.wait(60)
+                process.send_signal(signal.SIGINT)
+                assert "Waiting for the replies in flight" in process.stderr.readline()
+                process.send_signal(signal.SIGINT)
+                assert process.wait(60) == -signal.SIGINT
+            finally:
+                test_is_over.set()
+                process.kill()
+
+
+class TestChatExample:
+    def test_the_client_example_pays_once(self, server, capsys):
+        server.always(completion("Move: right"))
+        main = runpy.run_path(ROOT / "examples/chat_client.py")["main"]
+        for sent in 3, 0:
+            main(server.url, "m")
+            assert capsys.readouterr().out == "right\n" * 3 + f"3 calls, {sent} requests sent, 21 tokens\n"
+
+    def test_the_deployed_conversation_beats_the_raw_one(self, server):
+        def favour_a(body):
+            """It weighs its document and the message, then puts over half on A. Some questions it will not answer."""
+            rows = np.array(re.findall(r"\d+\.\d\d", body["prompt"]), float).reshape(-1, 4)
+            if rows[0, 0] > 48:
+                return completion("I cannot say.")
+            p = np.exp(-rows[0] / 10) * (rows[1:] + 0.01).prod(0)
+            report = 0.45 * p / p.sum() + [0.55, 0, 0, 0]
+            return completion("A: {:.2f}, B: {:.2f}, C: {:.2f}, D: {:.2f}".format(*report))
+
+        server.fault = favour_a
+        main = runpy.run_path(ROOT / "examples/own_chat_task.py")["main"]
+        accuracy = main(server.url, "m", n_calibrate=80, n_test=40)
+        assert accuracy["calibrated"] > accuracy["raw"] + 0.3
+        assert Path("runs/own-chat/calibrators.json").exists()
 
 
 # transcripts.py
 
-CLEAN = "conversation,round,label,p_yes,p_no\na,1,yes,0.7,0.3\na,2,yes,0.93,0.07\nb,1,no,0.5,0.5\n"
+
+class TestTranscripts:
+    CLEAN = "conversation,round,label,p_yes,p_no\na,1,yes,0.7,0.3\na,2,yes,0.93,0.07\nb,1,no,0.5,0.5\n"
+    JSON_LINES = "\n".join(json.dumps(row | {"view": [1, None]}) for row in csv.DictReader(CLEAN.splitlines()))
+
+    def read(self, text, **options):
+        Path("t.csv").write_text(text, "utf-8", newline="")
+        return transcripts.read("t.csv", **options)
+
+    @pytest.mark.parametrize(
+        "text",
+        [
+            "\ufeff" + CLEAN.replace("\n", "\r\n"),
+            CLEAN.replace(",", ";").replace(".", ","),
+            "sep=\t\n" + CLEAN.replace(",", "\t"),
+            CLEAN.upper().replace(",", " , "),
+            "My runs, March\n\n" + CLEAN.replace("\nb", "\n\n,,,,\nb"),
+            "conversation,round,label,p_yes,p_no\nb,1,no,50,50\na,2,yes,93%,7 %\na,1.0,yes,0.693,0.297\n",
+            CLEAN.replace("0.7,0.3", "0.63,0.27").replace("0.5,0.5", "55,55"),  # sums at both ends of the tolerance
+            CLEAN.replace("p_no", "p_no,raw_p_yes,raw_p_no,text").replace("0.3", '0.3,1,0,"a, b\nc, ""d"""'),
+            CLEAN.replace("0.7", "０．７"),
+            JSON_LINES,
+        ],
+    )
+    def test_files_as_people_save_them(self, text):
+        transcript = self.read(text)
+        assert transcript.actions == ["yes", "no"]
+        assert transcript.label.tolist() == [0, 0, 1]
+        assert transcript.round.tolist() == [1, 2, 1]
+        assert transcript.p == pytest.approx(np.array([[0.7, 0.3], [0.93, 0.07], [0.5, 0.5]]), abs=1e-14)
+        assert transcripts.is_json_lines("t.csv") == (text == self.JSON_LINES)
+
+    @pytest.mark.parametrize(
+        "old, new, message",
+        [
+            ("2,yes", "2,maybe", "line 3, column label: 'maybe'"),
+            ("2,yes", "2," + "maybe" * 1000, "line 3, column label: 'maybe"),
+            ("0.93,0.07", "1.07,-0.07", "line 3, column p_no: '-0.07'"),
+            ("0.93,", ",", "line 3, column p_yes: an empty cell"),
+            ("0.93", "nan", "line 3, column p_yes: 'nan'"),
+            ("0.93", "0.82", "line 3, columns p_yes to p_no: the sum is 0.89"),
+            ("a,2", "a,1", "line 3, column round: conversation 'a' has round 1 twice"),
+            ("a,2", "a,3", "line 3, column round: conversation 'a' has no round 2"),
+            ("a,1", "a,0", "line 2, column round: '0'"),
+            ("0.93,0.07", "0,93,0,07", "line 3: 7 cells under 5 columns"),
+            ("0.07", '"0.07', "line 3: a quote is never closed"),
+            ("p_no", "P_yes", "column p_yes appears twice"),
+            ("round", "turn", "column round is missing"),
+            ("p_yes,p_no", "yes,no", "its columns are conversation, round, label, yes, no: rename"),
+            (CLEAN, '{"yes": 0.7, "no": 0.3}', "its columns are yes, no: rename"),
+            (CLEAN, "", "it is empty"),
+        ],
+        ids=lambda text: text[:30],
+    )
+    def test_a_bad_transcript_is_refused_with_its_place(self, old, new, message):
+        with pytest.raises(transcripts.FileError, match=message) as error:
+            self.read(self.CLEAN.replace(old, new))
+        assert len(str(error.value)) < 300
+
+    @pytest.mark.parametrize("row", ["{text}\t0.7\t0.3\n", "0.7\t0.3\t{text}\n"])
+    @pytest.mark.parametrize("closing", ['said "yes"', 'a gap of 5"'])
+    def test_a_stray_quote_does_not_swallow_rows(self, row, closing):
+        header = row.format(text="text").replace("0.7", "p_yes").replace("0.3", "p_no")
+        rows = [row.format(text=text) for text in ("fine", '"cut off', "fine", "fine", closing)]
+        with pytest.raises(transcripts.FileError, match="line 3: a quote runs on over other rows, to line 6"):
+            self.read(header + "".join(rows))
+
+    def test_bad_rows_are_counted_and_can_be_skipped_with_their_later_rounds(self):
+        text = self.CLEAN + "c,1,no,0.2,0.8\nc,2,no,,\nc,3,no,0.1,0.9\nc,4,no,0.1,0.9\nd,1,no,1,1\n"
+        with pytest.raises(transcripts.FileError, match="2 of 8 rows are bad. The first is line 6.*--skip-bad-rows"):
+            self.read(text)
+        transcript = self.read(text, skip_bad_rows=True)
+        assert transcript.line.tolist() == [2, 3, 4, 5]
+        assert transcript.bad_rows == 2
+        assert transcript.later_rows == 2
+
+        transcripts.rewrite("t.csv", "copy.csv", transcript, transcript.p[:, ::-1])
+        copy = list(csv.DictReader(Path("copy.csv").read_text().splitlines()))
+        assert [row["p_yes"] for row in copy] == ["0.3", "0.07", "0.5", "0.8"]
+        assert [row["raw_p_yes"] for row in copy] == ["0.7", "0.93", "0.5", "0.2"]
+
+    @pytest.mark.parametrize("broken", ['{"error": "timeout"}', '{"conversation": "c", "rou'])
+    def test_a_broken_json_line_can_be_skipped_wherever_it_is(self, broken):
+        transcript = self.read(f"{broken}\n{self.JSON_LINES}\n{broken}", skip_bad_rows=True)
+        assert transcript.line.tolist() == [2, 3, 4]
+        assert transcript.bad_rows == 2
+
+    def test_both_copies_of_a_round_are_bad(self):
+        assert self.read(self.CLEAN + "a,2,no,0,1\n", skip_bad_rows=True).line.tolist() == [2, 4]
+        with pytest.raises(transcripts.FileError, match="no row is left"):
+            self.read(self.CLEAN + "a,1,no,0,1\nb,1,no,0,1\n", skip_bad_rows=True)
+
+    def test_groups(self):
+        text = "conversation,round,p_yes,p_no,Question\na,1,1,0,q\na,2,1,0,\nb,1,1,0,\nc,1,1,0,q\nd,1,1,0,\n"
+        assert self.read(text).group.tolist() == [0, 0, 1, 2, 3]
+        assert self.read(text).group_column == ""
+        assert self.read(text, group="question").group.tolist() == [0, 0, 1, 0, 2]
+        assert self.read(text, group="question").group_column == "Question"
+        assert self.read(text.replace("Question", "Group")).group.tolist() == [0, 0, 1, 0, 2]
+        with pytest.raises(transcripts.FileError, match="no column 'person' .* conversation, round, p_yes, p_no, Que"):
+            self.read(text, group="person")
+
+    def test_a_conversation_has_one_group(self):
+        text = "conversation,round,p_yes,p_no,group\na,1,1,0,alice\na,2,1,0,bob\nb,1,1,0,alice\n"
+        with pytest.raises(transcripts.FileError, match="line 3, column group: it is not the same as in round 1"):
+            self.read(text, group="group")
+        assert self.read(text).group_column == ""
+
+    @pytest.mark.parametrize("name", ["copy.jsonl", "copy.ndjson", "copy.JSON"])
+    def test_a_copy_in_json_lines(self, name):
+        transcript = self.read(self.JSON_LINES)
+        transcripts.rewrite("t.csv", name, transcript, transcript.p[:, ::-1])
+        first = json.loads(Path(name).read_text().splitlines()[0])
+        assert (first["p_yes"], first["raw_p_yes"], first["view"]) == (0.3, "0.7", [1, None])
+
+    def test_a_copy_keeps_earlier_raw_numbers_and_never_replaces_its_source(self):
+        transcript = self.read("p_yes,p_no,raw_p_yes,raw_p_no\n0.7,0.3,1,0\n")
+        transcripts.rewrite("t.csv", "copy.csv", transcript, np.array([[0.6, 0.4]]))
+        header, row = Path("copy.csv").read_text().splitlines()
+        assert header == "p_yes,p_no,raw_p_yes,raw_p_no,raw_raw_p_yes,raw_raw_p_no"
+        assert row == "0.6,0.4,1,0,0.7,0.3"
+        with pytest.raises(transcripts.FileError, match="never overwritten"):
+            transcripts.rewrite("t.csv", "t.csv", transcript, transcript.p)
+
+    def test_csv_holds_no_formula_and_no_python(self):
+        transcripts.write("t.csv", ["=note", "number", "view"], [["@x", "-1.5", [True, None]]])
+        assert Path("t.csv").read_text().splitlines() == ["'=note,number,view", '\'@x,-1.5,"[true, null]"']
 
 
-def read(text):
-    Path("t.csv").write_text(text, "utf-8", newline="")
-    return transcripts.read("t.csv")
+# report.py
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace(",", ";").replace(".", ","),
-        "sep=\t\n" + CLEAN.replace(",", "\t"),
-        CLEAN.upper().replace(",", " , "),
-        "My runs, March\n\n" + CLEAN.replace("\nb", "\n\n,,,,\nb"),
-        "conversation,round,label,p_yes,p_no\nb,1,no,50,50\na,2,yes,93%,7 %\na,1.0,yes,0.693,0.297\n",
-        "\n".join(json.dumps(row | {"view": [1, 0, 0, 1]}) for row in csv.DictReader(CLEAN.splitlines())),
-    ],
-)
-def test_files_as_people_save_them(text):
-    t = read(text)
-    assert (t.actions, t.label.tolist(), t.round.tolist()) == (["yes", "no"], [0, 0, 1], [1, 2, 1])
-    assert t.p == pytest.approx(np.array([[0.7, 0.3], [0.93, 0.07], [0.5, 0.5]]), abs=1e-14)
+class TestReport:
+    def test_results_come_back_with_null_for_what_is_not_finite(self):
+        report.save(".", {"config": {"command": "maze"}, "rows": [{"x": math.inf}]})
+        assert report.load(".")["rows"] == [{"x": None}]
+
+    @pytest.mark.parametrize(
+        "text, message",
+        [
+            ("{", "is damaged"),
+            ("[]", "is damaged"),
+            ('{"format": 2, "config": {"command": ""}, "rows": []}', "format 2"),
+        ],
+    )
+    def test_bad_results_are_named(self, text, message):
+        Path("results.json").write_text(text)
+        with pytest.raises(report.InputError, match=message):
+            report.load(".")
+
+    def test_progress_shows_its_note_and_the_time_left(self, capsys, monkeypatch):
+        monkeypatch.setattr(time, "monotonic", iter([0, 10]).__next__)
+        report.Progress("round 1", total=100, later=100).update(50, "loss 0.25")
+        monkeypatch.undo()
+        assert capsys.readouterr().err == "round 1: 50 of 100, loss 0.25, about 30 s left\n"
 
 
-@pytest.mark.parametrize(
-    "old, new, message",
-    [
-        ("2,yes", "2,maybe", "line 3, column label: 'maybe'"),
-        ("0.93,0.07", "1.07,-0.07", "line 3, column p_no: '-0.07'"),
-        ("0.93,", ",", "line 3, column p_yes: an empty cell"),
-        ("0.93", "nan", "line 3, column p_yes: 'nan'"),
-        ("0.93", "0.5", "line 3, columns p_yes to p_no: the sum is 0.57"),
-        ("a,2", "a,1", "line 3, column round: conversation 'a' has round 1 twice"),
-        ("a,2", "a,3", "line 3, column round: conversation 'a' has no round 2"),
-        ("a,1", "a,0", "line 2, column round: '0'"),
-        ("0.93,0.07", "0,93,0,07", "line 3: 7 cells under 5 columns"),
-        ("0.07", '"0.07', "line 3: a quote is never closed"),
-        ("p_no", "P_yes", "column p_yes appears twice"),
-        ("round", "turn", "column round is missing"),
-        ("p_no", "no", "two or more p_<action> columns"),
-    ],
-)
-def test_a_bad_transcript_is_refused_with_its_place(old, new, message):
-    with pytest.raises(ValueError, match=message):
-        read(CLEAN.replace(old, new))
+# train.py
+
+SMOKE = "maze --preset smoke --size 4 --rounds 2 --device cpu"  # a seed gives the same figures on the CPU alone
 
 
-def test_calibrating_a_file_and_applying_the_result(cli):
-    (p, prev, y), header = bayes_forecasts(1500), ["conversation", "round", "label", "p_a", "p_b", "p_c", "p_d"]
-    reports = [prev, collabgap.bias(0.3, 0.5)(p, prev)]
-    rows = [[i, k + 1, "abcd"[y[i]], *reports[k][i]] for k in range(2) for i in range(1500)]
-    transcripts.write("log.jsonl", header, rows)
-    assert re.search(r"conv − self: -.*better", cli("calibrate log.jsonl --folds 2"))
-    bias = report.load("runs/calibrate")["bias"][1]
-    assert (bias["confidence"], bias["anchoring"]) == pytest.approx((0.3, 0.5), abs=0.05)
+class TestCommandLine:
+    def test_a_typed_flag_beats_the_preset_which_beats_the_default(self):
+        assert train._parse(["maze"]).steps == 800
+        assert train._parse(["maze", "--preset", "quick"]).steps == 220
+        assert train._parse(["maze", "--steps", "7", "--preset", "quick"]).steps == 7
+        assert train._parse(["maze", "--encoding", "text"]).size == 4
+        assert train._parse(["maze", "--encoding", "text", "--preset", "faithful"]).size == 6
 
-    new = f"=note,conversation,round,p_d,p_c,p_b,p_a\n@x,7,2,{','.join(map(str, reports[1][0, ::-1]))}\n"
-    Path("new.csv").write_text(new + f"-1.5,7,1,{','.join(map(str, prev[0, ::-1]))}\n")
-    apply = "--apply runs/calibrate/calibrators.json --out applied"
-    cli(f"calibrate new.csv {apply}")
-    second, first = csv.DictReader(Path("applied/calibrated.csv").read_text().splitlines())
-    live = calibrate.load("runs/calibrate/calibrators.json")[1].predict(reports[1][0], prev[0])
-    assert [float(second[f"p_{a}"]) for a in "abcd"] == pytest.approx(live) and live == pytest.approx(p[0], abs=0.05)
-    assert (second["'=note"], first["'=note"], float(first["raw_p_a"])) == ("'@x", "-1.5", prev[0, 0])
-    assert "would be overwritten" in cli(f"calibrate applied/calibrated.csv {apply}", 2)
+    def test_each_commands_calibrator(self):
+        lines = ["maze", "sweep", "claims", "llm --model m", "calibrate log.csv"]
+        assert [train._parse(line.split()).calibrator for line in lines] == ["paper"] * 3 + ["tuned"] * 2
+
+    def test_the_paper_preset_is_the_papers(self, monkeypatch):
+        monkeypatch.setattr(memory, "check_network", lambda *sizes: None)
+        learner = maze_networks.learner(train._parse(["maze", "--preset", "paper", "--device", "cpu"]), seed=0)
+        assert learner.plan == gpt.Plan(50_000, 1024, 1e-4, "adamw", warm_up=100, final_rate=1e-5)
+        assert (learner.config.length, learner.config.heads, learner.favour_hard) == (36 + 4 * 4 + 1, 6, False)
+        parameters = sum(p.numel() for p in gpt.CausalGPT(learner.config).parameters())
+        assert parameters == pytest.approx(4 * 12 * 240**2, rel=0.01)
+
+    @pytest.mark.parametrize(
+        "line, message",
+        [
+            ("maze --rounds 0", "--rounds: 0 is out of range"),
+            ("maze --confidence 0", "--confidence: 0 is out of range"),
+            ("maze --anchoring nan", "--anchoring: nan is out of range"),
+            ("maze --size 8", "from 3 to 7"),
+            ("maze --model oracle", "--size 3 or 4"),
+            ("maze --width 30", "multiple of 4"),
+            ("maze --protocol action --calibrate conv", "add --protocol prob"),
+            ("maze --protocol action --confidence 0.5", "no arm here can be biased"),
+            ("maze --out file/folder", "cannot write to file/folder"),
+            ("maze --test-mazes absent.txt", "absent.txt"),
+            ("maze --batch 65536 --width 4096 --device cpu", "--batch 65536 need about"),
+            ("maze --width 4096 --layers 64 --device cpu", "--layers 64 and --batch 64 need about"),
+            ("maze --agents 64 --n-test 1000000", "--agents 64 and --rounds 4 need about"),
+            (f"maze --device {'mps' if torch.cuda.is_available() else 'cuda'}", "is not present"),
+            ("parity --alphas 0.2 0", "must be above 0"),
+            ("parity --alphas 0.3 0.2", "must be below 1/2"),
+            ("parity --rounds 30", "would not fit in memory"),
+            ("warmup --epsilon 0.3", "< 0.25"),
+            ("show --size 3", "show --help"),
+            ("llm", "give one --model"),
+            ("show", "run an experiment first"),
+        ],
+    )
+    def test_bad_usage_gets_one_line(self, cli, monkeypatch, line, message):
+        for module in memory, devices:
+            monkeypatch.setattr(module, "host_memory", lambda: 24 * 2**30)
+        Path("file").touch()
+        error = cli(line, 2)
+        assert message in error
+        assert error.count("\n") == 1
+        assert not list(Path().rglob("*.npz"))
+
+    def test_a_bug_gets_its_traceback(self, cli, monkeypatch):
+        monkeypatch.setattr(collabgap, "converse", lambda speakers, views: np.ones(2) + np.ones(3))
+        with pytest.raises(ValueError, match="broadcast"):
+            cli("warmup")
+
+    def test_help_imports_no_numpy_and_a_poor_console_ends_no_run(self):
+        code = "import sys, train; sys.modules['{}'] = None; sys.exit(train.main({}))"
+        assert "800; quick 220" in " ".join(
+            python(code.format("numpy", ["maze", "--help"]), PYTHONPATH=str(ROOT)).split()
+        )
+        assert "? = 0.245" in python(
+            code.format("matplotlib", ["parity"]), PYTHONPATH=str(ROOT), PYTHONIOENCODING="ascii"
+        )
+
+    def test_a_device_that_cannot_train_is_passed_over(self, capsys, monkeypatch):
+        def no_kernels(device):
+            raise RuntimeError("CUDA error: no kernel image is available\nmore advice")
+
+        devices.try_training("cpu")
+        monkeypatch.setattr(devices, "present", lambda: ["cuda", "cpu"])
+        monkeypatch.setattr(devices, "try_training", no_kernels)
+        choose = devices.choose.__wrapped__  # without its cache
+        assert choose("auto").type == "cpu"
+        assert "no kernel image is available), so the CPU is used" in capsys.readouterr().err
+        with pytest.raises(report.InputError, match="use --device cpu"):
+            choose("cuda")
 
 
-def test_few_rows_are_called_few(cli):
-    read("label,p_yes,p_no\nyes,0.9,0.1\nno,0.8,0.2\nyes,0.6,0.4\n")
-    assert "too few rows to tell them apart" in cli("calibrate t.csv")
-    read(CLEAN)
-    assert "Round 2 has too few labelled rows" in cli("calibrate t.csv")
+# The maze experiment
 
 
-# The docs, and the modules on their own
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """The folder of a finished run, whose agents are good at 4 × 4 mazes."""
+    folder = tmp_path_factory.mktemp("maze")
+    flags = "--size 4 --rounds 2 --steps 100 --layers 3 --n-test 1000 --n-calibrate 500 --calibrate conv --device cpu"
+    assert train.main(["maze", *flags.split(), "--out", str(folder)]) == 0
+    return folder
+
+
+class TestMazeExperiment:
+    TEST = MazeSource(4, 0.3, 2, seed=0).draw("test", 1000)
+
+    def test_calibration_repairs_the_bias(self, trained):
+        honest, biased, repaired = curve(trained, "success", round=2)
+        assert biased < honest - 0.05
+        assert repaired > honest - 0.02
+        [won_back] = report.load(trained)["won_back"]
+        assert won_back["share"] == pytest.approx((repaired - biased) / (honest - biased))
+        assert won_back["share_ci"][0] < won_back["share"] < won_back["share_ci"][1]
+
+    def test_loaded_agents_are_the_runs(self, trained):
+        turns = collabgap.converse(train.load_agents(trained), self.TEST.views)
+        success = [maze.success(turn.forecast, self.TEST.steps).mean() for turn in turns]
+        assert success == pytest.approx(curve(trained, "success", confidence=1), abs=0.002)
+        with pytest.raises(ValueError, match="no agents for 'action'"):
+            train.load_agents(trained, "action")
+
+    def test_an_agent_is_blind_to_hidden_cells(self, trained):
+        speakers = train.load_agents(trained)
+        test = self.TEST
+        message = collabgap.converse(speakers, test.views)[0].message
+        for agent, received in enumerate([None, message]):
+            said = []
+            for flipped in False, test.owner != agent, test.owner == agent:
+                view = maze.views(test.walls ^ flipped, test.owner, test.steps)[agent]
+                said.append(speakers[agent](view, received)[0])
+            assert np.allclose(said[0], said[1])
+            assert not np.allclose(said[0], said[2])
+
+    def test_the_gain_comes_through_the_message(self, trained):
+        speakers = train.load_agents(trained)
+        steps = self.TEST.steps
+        first, second = collabgap.converse(speakers, self.TEST.views)
+        about_another_maze = figure3.without_leak(first.message, steps.cell, np.random.default_rng(0))
+        misled, _ = speakers[1](self.TEST.views[1], about_another_maze)
+        alone = maze.success(first.forecast, steps).mean()
+        assert maze.success(second.forecast, steps).mean() > max(0.9, alone + 0.25)
+        assert maze.success(misled, steps).mean() < alone
+
+    def test_favouring_hard_examples_leaves_the_loss_unbiased(self):
+        p, _, y = bayes_forecasts(5000)
+        examples = gpt.Examples((torch.tensor(p),), torch.tensor(y), torch.ones(5000))
+        (message,), target, weight = networks.favouring_hard(examples, torch.tensor(p[np.arange(5000), y]), 50_000)
+        right = (message.argmax(1) == target).float()
+        accuracy = (p.argmax(1) == y).mean()
+        assert (right * weight).mean().item() == pytest.approx(accuracy, abs=0.003)
+        assert right.mean() < accuracy - 0.05
+
+    def test_the_papers_gpt_learns(self, cli):
+        small = "--size 3 --layers 2 --rounds 2 --steps 200 --n-test 500 --n-calibrate 200"
+        out = cli(f"maze --preset faithful --calibrate conv {small}")
+        first, second = curve("runs/maze", "success", confidence=1)
+        assert second > first + 0.15
+        assert "the paper's causal GPT" in out
+        assert "Calibrator: the paper's MLP" in out
+
+    def test_training_calibration_and_scoring_use_other_mazes(self):
+        source = MazeSource(6, 0.3, 2, seed=0)
+        walls = [source.draw(purpose, 300).walls for purpose in ("train", "calibrate", "test")]
+        assert len(np.unique(np.concatenate(walls), axis=0)) == 900
+
+    def test_several_seeds_are_the_single_runs_with_their_mean_and_range(self, cli):
+        out = cli(f"{SMOKE} --seed 3 4 --calibrate conv --calibrator mlp", figures=True)
+        cli(f"{SMOKE} --seed 4 --calibrate conv --calibrator tuned --out alone")
+        assert curve("runs/maze", "log_loss", seed=4) == curve("alone", "log_loss")
+        assert report.load("alone")["config"]["seed"] == 4
+        success = curve("runs/maze", "success", confidence=1, round=2)
+        assert report.estimate(np.mean(success), sorted(success)) in out
+        assert "our grid network" in out
+        assert "our tuned calibrator" in out
+        assert "(correct)" in cli("show")
+
+    @pytest.mark.parametrize(
+        "text, message",
+        [
+            ("@..##.##", "line 3: a maze of 8 cells"),
+            ("@..\n##\n##*", "line 4: a row of 2 cells"),
+            ("@..\n#x.\n##*", "line 4: unknown character 'x'"),
+            ("@..#####*", "line 3: the maze has no solution"),
+            ("@...#...*", "line 3: the maze has 2 solutions"),
+            ("@..##.##*=ddrr", "line 3: the solution is rrdd"),
+            ("*..\n##.\n##@", "line 3: put the one @"),
+            (".@.##.##*", "line 3: put the one @"),
+        ],
+    )
+    def test_bad_mazes_are_refused_before_training(self, cli, text, message):
+        Path("mazes.txt").write_text(f"@..##.##*\n\n{text}\n")
+        assert message in cli("maze --size 3 --test-mazes mazes.txt", 2)
+        assert not Path("runs/maze/models").exists()
+
+    def test_the_maze_oracle(self, cli):
+        cli("maze --model oracle --size 3 --protocol prob action --agents 3 --splits 30 --n-test 3000")
+        prob = curve("runs/maze", "squared_loss", protocol="prob")
+        action = curve("runs/maze", "squared_loss", protocol="action")
+        assert prob[0] == action[0] > action[2] > prob[2]
+        assert max(curve("runs/maze", "calibration_loss")) < 0.02
+        cli("maze --model oracle --size 4 --agents 1 --n-test 500")
+        assert curve("runs/maze", "success") == [1] * 4
+
+
+class TestKeptModels:
+    def test_each_round_says_its_loss_or_that_it_was_reused(self, cli, monkeypatch):
+        cli(SMOKE)
+        assert len(re.findall(r"round \d of 2: trained on cpu, final loss \d\.\d+", cli.news)) == 2
+        monkeypatch.setattr(gpt, "Trainer", None)  # nothing may be trained again
+        cli(f"{SMOKE} --anchoring 0.2")
+        assert len(re.findall(r"round \d of 2: reused", cli.news)) == 2
+
+    @pytest.mark.parametrize("flags, activation", [("", "leaky_relu"), ("--encoding text", "gelu")])
+    def test_a_model_of_changed_code_is_not_used(self, cli, monkeypatch, flags, activation):
+        cli(f"{SMOKE} {flags}")
+        monkeypatch.setattr(F, activation, torch.tanh)
+        assert "the network's code has changed" in cli(f"{SMOKE} {flags}", 2)
+
+    def test_a_new_setting_gets_a_new_file(self, cli):
+        for flags in (
+            "",
+            "--message-floor 1e-6",
+            "--no-favour-hard",
+            "--encoding text",
+            "--encoding text --walker coordinates",
+        ):
+            cli(f"{SMOKE} --rounds 1 {flags}")
+            assert "reused" not in cli.news
+
+    @pytest.mark.parametrize("flags", ["", "--encoding text --optimizer adamw --n-train 50"])
+    def test_an_interrupted_run_ends_like_an_unbroken_one(self, cli, monkeypatch, flags):
+        cli(f"{SMOKE} {flags} --out whole")
+        step = gpt.Trainer.step
+        taken = []
+
+        def counted(trainer):
+            taken.append(trainer.done)
+            if len(taken) == 28:
+                raise KeyboardInterrupt
+            return step(trainer)
+
+        monkeypatch.setattr(gpt.Trainer, "step", counted)
+        monkeypatch.setattr(networks, "CHECKPOINT_SECONDS", -1)
+        cli(f"{SMOKE} {flags} --out broken", 130)
+        cli(f"{SMOKE} {flags} --out broken")
+        assert taken[28:] == list(range(7, 20))
+        assert report.load("broken")["rows"] == report.load("whole")["rows"]
+
+    @pytest.mark.parametrize("damage", [lambda b: b[:100], lambda b: b"", lambda b: b[:2000] + bytes(500) + b[2500:]])
+    def test_a_damaged_model_is_named(self, cli, damage):
+        cli(f"{SMOKE} --rounds 1")
+        [path] = Path("runs/maze/models").iterdir()
+        path.write_bytes(damage(path.read_bytes()))
+        assert f"{path} is damaged" in cli(f"{SMOKE} --rounds 1", 2)
+
+    def test_a_model_of_other_settings_or_a_newer_format_is_refused(self, cli, monkeypatch):
+        cli(SMOKE)
+        first, second = sorted(Path("runs/maze/models").iterdir())
+        shutil.copy(first, second)
+        assert "other settings" in cli(SMOKE, 2)
+        monkeypatch.setattr(kept_models, "FORMAT", 0)
+        assert "has format 1" in cli(SMOKE, 2)
+
+    @posix_only
+    def test_two_processes_train_like_one_even_if_saving_is_slow(self, cli):
+        flags = f"{SMOKE} --steps 5 --batch 15 --protocol prob action"
+        cli(f"{flags} --out one")
+        Path("slow.py").write_text(
+            "import sys, time, numpy, train\n"
+            "savez = numpy.savez\n"
+            "numpy.savez = lambda *args, **arrays: time.sleep(0.5) or savez(*args, **arrays)\n"
+            "sys.exit(train.main())\n"
+        )
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
+        torchrun = [sys.executable, "-m", "torch.distributed.run", *address, "--nproc-per-node", "2"]
+        command = [*torchrun, "slow.py", *flags.split(), "--out", "two"]
+        done = subprocess.run(command, capture_output=True, timeout=200, env=os.environ | {"PYTHONPATH": str(ROOT)})
+        assert done.returncode == 0, done.stderr
+        assert done.stdout.count(b"After round 2") == 1
+        assert curve("two", "log_loss") == pytest.approx(curve("one", "log_loss"), abs=1e-3)
+
+
+# The theorems, and Figure 3
+
+weights = st.lists(st.integers(1, 1000), min_size=2, max_size=6).map(lambda w: tuple(x / 2.05 / sum(w) for x in w))
+confidences = st.floats(0.05, 3)
+anchorings = st.floats(-1, 2)
+HONEST = Arm("oracle", "prob")
+
+
+def oracle_curve(alphas, arm=HONEST, **options):
+    return select(theorems.oracle_rows(np.array(alphas), [arm], len(alphas), **options), "excess_loss")
+
+
+def tail_sums(alphas):
+    return pytest.approx([sum(a * a for a in alphas[k:]) for k in range(1, len(alphas) + 1)], abs=1e-12)
+
+
+class TestTheorems:
+    @given(weights, st.integers(2, 3))
+    def test_theorem_3_2(self, alphas, agents):
+        assume(parity.distinct_sums(alphas) and agents <= len(alphas))
+        assert oracle_curve(alphas, agents=agents) == tail_sums(alphas)
+
+    @given(st.lists(st.sampled_from([0.03, 0.06, 0.09]), min_size=2, max_size=5))
+    def test_the_history_restores_the_closed_form(self, alphas):
+        assert oracle_curve(alphas, Arm("oracle", "history")) == tail_sums(alphas)
+
+    @given(weights)
+    def test_theorem_3_3_actions_repeat_the_first_bit(self, alphas):
+        assume(alphas[0] > alphas[1])
+        bits = parity.worlds(len(alphas))
+        speaker = collabgap.sending_actions(collabgap.oracle(parity.posterior(bits, alphas)))
+        for turn in collabgap.converse([speaker] * 6, parity.views(bits)):
+            assert (turn.message[:, 1] == (bits[:, 0] > 0)).all()
+
+    @given(weights, confidences, anchorings, st.booleans())
+    def test_conversation_calibration_undoes_any_invertible_bias(self, alphas, c, anchoring, warp):
+        assume(parity.distinct_sums(alphas))
+        arm = Arm("oracle", "prob", c, anchoring, calibrate="conv")
+        assert oracle_curve(alphas, arm, warp=warp) == tail_sums(alphas)
+
+    @given(weights, confidences)
+    def test_self_calibration_undoes_confidence(self, alphas, c):
+        assume(parity.distinct_sums(alphas))
+        assert oracle_curve(alphas, Arm("oracle", "prob", c, calibrate="self")) == tail_sums(alphas)
+
+    @given(weights, confidences, anchorings, st.booleans())
+    def test_the_snapping_receiver_fails_past_the_threshold(self, alphas, c, anchoring, balanced):
+        if balanced:
+            anchoring = 1 - c
+        margin = abs(c + anchoring - 1) * alphas[0] - c * alphas[1]
+        assume(abs(margin) > 1e-9 and c != 1 and parity.distinct_sums(alphas))
+        added = np.subtract(oracle_curve(alphas, Arm("oracle", "prob", c, anchoring)), oracle_curve(alphas))
+        assert added[:2] == pytest.approx([0, 2 * alphas[1] ** 2 * (margin > 0)], abs=1e-12)
+        assert not balanced or np.abs(added).max() < 1e-12
+
+    @pytest.mark.parametrize("repair, excess", [("self", (0.2 - 0.075) ** 2 / 2), ("conv", 0)])
+    def test_a_learned_calibrator_approaches_the_conditional_mean(self, repair, excess):
+        arm = Arm("oracle", "prob", 0.3, 0.5, calibrate=repair)
+        exact = oracle_curve((0.075, 0.2), arm)
+        assert exact[1] == pytest.approx(excess)
+        assert oracle_curve((0.075, 0.2), arm, calibrator="tuned") == pytest.approx(exact, abs=5e-4)
+
+    def test_the_commands(self, cli):
+        cli("parity --alphas 0.2 0.15 0.1 --protocol action")
+        assert curve("runs/parity", "bayes_disagreement") == [0.25] * 3
+        assert "Assumption 3.1 fails" in cli("parity --alphas 0.05 0.05 0.1 0.05")
+        assert curve("runs/parity", "excess_loss")[-1] == pytest.approx(0.000625)
+        assert "oracle: probabilities: round 4" in cli("parity --epsilon 0.001")
+        assert curve("runs/parity", "excess_loss") == pytest.approx([0.49**2 / 3 / 4**k for k in range(1, 6)])
+        assert "bayes_disagreement" not in report.load("runs/parity")["rows"][0]
+        cli("warmup --epsilon 0.1", figures=True)
+        assert curve("runs/warmup", "accuracy", round=2) == pytest.approx([0.85, 1])
+
+
+class TestFigure3:
+    @pytest.mark.parametrize("labels", ["exact", "sampled"])
+    def test_a_gpt_learns_parity_through_the_message(self, cli, labels):
+        cli(f"parity --model gpt --alphas 0.25 0.2 --steps 120 --width 16 --n-test 64 --labels {labels} --device cpu")
+        assert curve("runs/parity", "excess_loss") == pytest.approx([0.04, 0], abs=0.003)
+
+
+# Chat models
+
+TOO_LONG = failure(400, message="over the context length")
+
+
+class TestChatExperiment:
+    def test_the_pipeline_recovers_success_and_replays_without_the_server(self, cli, server, monkeypatch):
+        arms = "--protocol action prob sampled full solo --calibrate conv rare"
+        command = f"{server.command} {arms} --n-test 20 --n-calibrate 30"
+        most = int(re.search(r"At most ([\d,]+)", cli(f"{command} --dry-run"))[1].replace(",", ""))
+        assert not server.seen
+        assert not Path("runs").exists()
+
+        out = cli(command, figures=True)
+        results = report.load("runs/llm")
+        [raw] = curve("runs/llm", "success", protocol="prob", calibrate="none", round=2)
+        [repaired] = curve("runs/llm", "success", protocol="prob", calibrate="conv", round=2)
+        assert repaired >= max(0.9, raw + 0.3)
+        assert curve("runs/llm", "success", protocol="solo") == [1]
+        assert "Paired, (probabilities + conv) − (probabilities + rare)" in out
+        assert re.search(r"round 2: c = .*confident; λ = ", out)
+        sent = sum(select(results["usage"], "sent"))
+        assert len({body["seed"] for body in server.seen}) == len(server.seen) == sent
+        assert sent < sum(select(results["usage"], "calls")) <= most
+        assert "'=I see" in Path("runs/llm/full.csv").read_text()
+
+        server.stop()
+        with monkeypatch.context() as patch:
+            patch.setattr(calibrate.Calibrator, "fit", None)  # the stored calibrators are reused
+            cli(command)
+            assert report.load("runs/llm")["rows"] == results["rows"]
+            assert "(correct)" in cli("show --out runs/llm --case rescue", figures=True)
+        for name in "action", "full", "prob-conv":
+            out = cli(f"calibrate runs/llm/{name}.csv --folds 2")
+            assert "Round 2" in out
+            assert "the values of column group" in out
+
+    def test_a_prompt_shows_the_speakers_view_alone(self, cli, server):
+        cli(f"{server.command} --n-test 1 --protocol action --workers 1")
+        grids = [re.findall(r"^[@.#?] [.#?] [.#?*]$", body["prompt"], re.MULTILINE) for body in server.seen[:2]]
+        alice, bob = ["".join(grid).replace(" ", "") for grid in grids]
+        hidden_from = [pair.count("?") for pair in zip(alice, bob, strict=True)]
+        assert hidden_from == [0, 1, 1, 1, 1, 1, 1, 1, 0]
+
+    def test_unreadable_and_rejected_replies_are_counted_and_lose_their_rollout(self, cli, server):
+        server.first(completion("Hm."), completion("Move: down", finish_reason="length"), completion("No."), TOO_LONG)
+        out = cli(f"{server.command} --protocol solo --attempts 3 --workers 1 --n-test 4")
+        [usage] = report.load("runs/llm")["usage"]
+        assert [usage[name] for name in ("unreadable", "truncated", "rejected", "lost")] == [3, 1, 1, 2]
+        assert curve("runs/llm", "success") == [0.5]
+        assert "2 conversations ended" in out
+        assert "over the context length" in out
+        assert len(server.seen) == 4 + 2 * 4  # nothing is spent on the two lost mazes
+
+    @pytest.mark.parametrize("fault", [failure(400), completion("Hello."), failure(500)])
+    def test_a_run_in_which_every_call_fails_prints_no_success_rate(self, cli, server, fault):
+        server.always(fault)
+        assert "success" not in cli(server.command, 2)
+        assert not Path("runs/llm/results.json").exists()
+
+    def test_an_outage_stops_the_run_with_its_reason_and_poisons_nothing(self, cli, server, monkeypatch):
+        monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-key")
+        command = f"{server.command} --protocol solo --workers 1"
+        broke = failure(400, message="sk-secret-key: your credit balance is too low")
+        server.fault = lambda body: broke if len(server.seen) > 6 else None
+        error = cli(command, 2)
+        assert "credit balance is too low" in error
+        assert "sk-secr" not in error
+        assert error.count("\n") == 1
+        server.first()
+        cli(command)
+        assert curve("runs/llm", "success") == [1]
+        assert not any(b"sk-secret" in path.read_bytes() for path in Path().rglob("*.*"))
+
+    def test_a_run_with_a_rejected_prompt_and_a_dropped_setting_replays(self, cli, server):
+        server.first(failure(400, param="temperature", code="unsupported_value"), TOO_LONG)
+        command = f"{server.command} --protocol solo --workers 1"
+        cli(command)
+        server.stop()
+        assert "not sent: temperature" in cli(command)
+        assert curve("runs/llm", "success") == [0.5]
+
+    def test_max_calls_stops_cleanly(self, cli, server):
+        assert "limit of 5 calls" in cli(f"{server.command} --protocol action --max-calls 5", 3)
+        assert len(server.seen) == 5
+        cli(f"{server.command} --protocol action")
+        assert len({body["seed"] for body in server.seen}) == len(server.seen)
+
+    def test_a_stopped_run_leaves_a_finished_transcript(self, cli, server):
+        cli(server.command)
+        finished = Path("runs/llm/prob.csv").read_bytes()
+        cli(f"{server.command} --rounds 3 --max-calls 0", 3)
+        assert Path("runs/llm/prob.csv").read_bytes() == finished
+        assert len(transcripts.read("runs/llm/prob.partial.csv").p) == 4
+
+    def test_a_second_run_in_the_folder_is_refused(self, cli, server):
+        output.prepare("runs/llm")
+        with chat_models.only_run_in("runs/llm"):
+            assert "another run is using runs/llm" in cli(server.command, 2)
+        assert not server.seen
+        cli(server.command)
+
+    @posix_only
+    @pytest.mark.parametrize("how, repeated", [("SIGKILL", 1), ("SIGINT", 0)])
+    def test_a_killed_run_repeats_only_the_call_in_flight(self, cli, server, how, repeated):
+        def kill_on_the_sixth(body):
+            if len(server.seen) == 6:
+                process.send_signal(getattr(signal, how))
+                time.sleep(0.3)
+
+        server.fault = kill_on_the_sixth
+        command = f"{server.command} --protocol action --workers 1"
+        interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        process = subprocess.Popen([sys.executable, ROOT / "train.py", *command.split()], preexec_fn=interruptible)
+        assert process.wait(60) in (130, -9)
+        cli(command)
+        assert len(server.seen) - len({body["seed"] for body in server.seen}) == repeated
+
+    @pytest.mark.skipif("COLLABGAP_TEST_URL" not in os.environ, reason="opt in as docs/chat.md says")
+    def test_every_protocol_against_a_real_server(self, cli):
+        model = os.environ.get("COLLABGAP_TEST_MODEL", "smol")
+        flags = "--preset smoke --protocol action prob sampled full solo --structured --max-tokens 200 --workers 8"
+        cli(f"llm --model {model} --base-url {os.environ['COLLABGAP_TEST_URL']} {flags}")
+        usage = report.load("runs/llm")["usage"]
+        assert select(usage, "rejected") == [0] * 5
+        assert min(select(usage, "tokens")) > 0
+        assert len(curve("runs/llm", "success", protocol="action")) == 2
+
+
+# Your own data
+
+HEADER = ["conversation", "round", "label", "p_a", "p_b", "p_c", "p_d"]
+
+
+def write_log(path, messages, y):
+    lines = [[i, k, "abcd"[y[i]], *p] for k, sent in enumerate(messages, 1) for i, p in enumerate(sent)]
+    transcripts.write(path, HEADER, lines)
+
+
+def live_conversation(n, seed, calibrators=()):
+    """Three rounds of timid speakers, who multiply their own evidence into what they hear. Returns what was sent."""
+    rng = np.random.default_rng(seed)
+    y = rng.integers(4, size=n)
+    sent = []
+    for k in range(3):
+        previous = sent[-1] if sent else None
+        belief = np.exp(np.eye(4)[y] + rng.normal(size=(n, 4))) * (1 if previous is None else previous)
+        message = collabgap.bias(0.3)(belief / belief.sum(1, keepdims=True), previous)
+        if k < len(calibrators):
+            message = calibrators[k].predict(message, previous)
+        sent.append(message)
+    return sent, y
+
+
+class TestOwnData:
+    def test_calibrating_a_file_and_applying_the_result(self, cli):
+        p, prev, y = bayes_forecasts(1500)
+        biased = collabgap.bias(0.3, 0.5)(p, prev)
+        write_log("log.ndjson", [prev, biased], y)
+        out = cli("calibrate log.ndjson --folds 2", figures=True)
+        assert re.search(r"conv − self: -.*better", out)
+        assert re.search("underconfident; λ = .* follows the previous message more than it should", out)
+        bias = report.load("runs/calibrate")["bias"][1]
+        assert (bias["confidence"], bias["anchoring"]) == pytest.approx((0.3, 0.5), abs=0.05)
+
+        lines = [["@x", 7, 2, *biased[0, ::-1]], [-1.5, 7, 1, *prev[0, ::-1]]]
+        text = "\n".join(",".join(map(str, line)) for line in lines)
+        Path("new.csv").write_text(f"=note,conversation,round,p_d,p_c,p_b,p_a\n{text}\n")
+        apply = "--apply runs/calibrate/calibrators.json --out applied"
+        cli(f"calibrate new.csv {apply}")
+        second, first = csv.DictReader(Path("applied/calibrated.csv").read_text().splitlines())
+        live = calibrate.load("runs/calibrate/calibrators.json")[1].predict(biased[0], prev[0])
+        assert [float(second[f"p_{action}"]) for action in "abcd"] == pytest.approx(live)
+        assert live == pytest.approx(p[0], abs=0.05)
+        assert (second["'=note"], first["'=note"], float(first["raw_p_a"])) == ("'@x", "-1.5", prev[0, 0])
+        assert "would be overwritten" in cli(f"calibrate applied/calibrated.csv {apply}", 2)
+
+        cli(f"calibrate log.ndjson {apply}")
+        assert "raw_p_a" in json.loads(Path("applied/calibrated.jsonl").read_text().splitlines()[0])
+
+    def test_the_deployment_loop_ends_better_than_raw(self, cli):
+        def final_loss(calibrators):
+            sent, y = live_conversation(5000, 99, calibrators)
+            return collabgap.scores(sent[-1], y)["log_loss"].mean()
+
+        write_log("raw.csv", *live_conversation(800, 0))
+        out = cli("calibrate raw.csv --folds 2")
+        assert "do not deploy" in out
+        from_one_log = calibrate.load("runs/calibrate/calibrators.json")
+        for deployed in 1, 2:
+            calibrators = calibrate.load("runs/calibrate/deploy.json")
+            assert len(calibrators) == deployed
+            write_log("NEW.csv", *live_conversation(800, deployed, calibrators))
+            out = cli(re.search(r"python train.py (calibrate NEW.csv .*)", out)[1] + " --folds 2")
+            assert "looks uncalibrated" not in out
+        looped = calibrate.load("runs/calibrate/deploy.json")
+        assert len(looped) == 3
+        assert final_loss(looped) < min(final_loss([]), final_loss(from_one_log)) - 0.1
+
+    def test_extending_on_the_wrong_log_or_file_is_noticed(self, cli):
+        write_log("raw.csv", *live_conversation(400, 0))
+        cli("calibrate raw.csv --folds 2")
+        assert "has no round 4" in cli("calibrate raw.csv --extend runs/calibrate/calibrators.json", 2)
+        assert "looks uncalibrated" in cli("calibrate raw.csv --extend runs/calibrate/deploy.json --folds 2")
+
+    def test_copies_of_a_question_are_not_new_evidence(self, cli):
+        p, _, y = bayes_forecasts(60)
+        lines = [[f"q{i}", "abcd"[y[i]], *p[i]] for i in range(60) for _ in range(20)]
+        transcripts.write("log.csv", ["Question", *HEADER[2:]], lines)
+        assert "better" in cli("calibrate log.csv")  # it has memorised the questions
+        out = cli("calibrate log.csv --group question")
+        assert "1,200 labelled rows, in 60 independent groups" in out
+        assert "better" not in out
+
+    def test_bad_rows_are_counted_and_can_be_skipped(self, cli):
+        good = "".join(f"{i},1,yes,0.7,0.3\n" for i in range(5))
+        Path("log.csv").write_text(
+            f"conversation,round,label,p_yes,p_no\n{good}x,1,no,,\nx,2,no,0.5,0.5\ny,1,no,0.2,0.2\n"
+        )
+        assert "--skip-bad-rows" in cli("calibrate log.csv", 2)
+        out = cli("calibrate log.csv --skip-bad-rows")
+        assert "Skipped 2 bad rows, and 1 later rounds" in out
+        assert "too few rows to tell them apart" in out
+
+    def test_a_round_with_too_few_labels_is_left_out(self, cli):
+        Path("log.csv").write_text(
+            "conversation,round,label,p_yes,p_no\na,1,yes,0.7,0.3\na,2,yes,0.9,0.1\nb,1,no,0.5,0.5\n"
+        )
+        assert "Round 2 has too few labelled rows" in cli("calibrate log.csv")
+
+    def test_nothing_of_an_earlier_run_is_lost(self, cli):
+        cli("warmup --out runs/calibrate")
+        for name, seed in ("a.csv", 0), ("b.csv", 1):
+            before = {path.read_bytes() for path in Path("runs/calibrate").iterdir()}
+            write_log(name, *live_conversation(20, seed))
+            cli(f"calibrate {name} --folds 2")
+            assert before < {path.read_bytes() for path in Path("runs/calibrate").iterdir()}
+            assert "is kept as" in cli.news
+
+    @pytest.mark.parametrize(
+        "c, anchoring, words",
+        [
+            (2, -0.8, "overconfident; λ = -0.80 [-0.90, -0.70]: uses the previous message less than it should"),
+            (1, 0, "not clearly over- or underconfident; λ = 0.00 [-0.10, 0.10]: no clear anchoring"),
+        ],
+    )
+    def test_the_bias_in_words(self, c, anchoring, words):
+        bias = calibrate.Bias(c, (c - 0.1, c + 0.1), anchoring, (anchoring - 0.1, anchoring + 0.1), clipped=False)
+        first, second = tables.bias_lines([asdict(bias) | {"identified": True}] * 2)
+        assert first[0].endswith(words)
+        assert ("heard biased messages" in second[-1]) == (c != 1)
+
+
+# One conversation, and the figures
+
+
+class TestOneConversation:
+    def test_show_and_figures(self, cli):
+        cli(f"{SMOKE} --protocol prob action --calibrate conv --transcripts", figures=True)
+        cases = [("gap", "probabilities", "actions (only"), ("rescue", "c=0.3, λ=0.5 + conv", "c=0.3, λ=0.5\n")]
+        for case, better, worse in cases:
+            blocks = cli(f"show --case {case}").split("\n\n")
+            last_marks = [block.strip()[-1] for arm in (better, worse) for block in blocks if block.startswith(arm)]
+            assert last_marks == ["✓", "✗"]
+
+        drawn = {path: path.read_bytes() for path in Path("runs/maze").glob("*.png")}
+        assert len(drawn) == 2
+        for path in drawn:
+            path.unlink()
+        cli("plot", figures=True)
+        assert all(path.read_bytes() == image for path, image in drawn.items())
+
+        Path("mine.txt").write_text("@...\n###.\n###.\n###*\n")
+        shown = cli("show --test-mazes mine.txt --step 4", figures=True)
+        assert "The correct move is down" in shown
+        assert " @  .  . [.]" in shown
+        assert Path("runs/maze/conversation.png").read_bytes().startswith(b"\x89PNG")
+
+        written = transcripts.read("runs/maze/gpt-prob.csv")
+        right = (written.p.argmax(1) == written.label)[written.round == 2].mean()
+        assert right == pytest.approx(curve("runs/maze", "accuracy")[1])
+
+
+# Claims
+
+THEORY = [0.02, 0.005, 0.00125, 0.0003, 0.00008]
+AS_IN_THE_PAPER = {
+    Arm("gpt", "prob"): [0.3, 0.7, 0.8, 0.9],
+    Arm("gpt", "action"): [0.3, 0.6, 0.6, 0.6],
+    Arm("gpt", "prob", 0.3, 0): [0.3, 0.2, 0.1, 0.1],
+    Arm("gpt", "prob", 0.3, 0, calibrate="self"): [0.3, 0.5, 0.5, 0.5],
+    Arm("gpt", "prob", 0.3, 0.5): [0.3, 0.2, 0.1, 0.1],
+    Arm("gpt", "prob", 0.3, 0.5, calibrate="self"): [0.3, 0.5, 0.5, 0.5],
+    Arm("gpt", "prob", 0.3, 0.5, calibrate="conv"): [0.3, 0.7, 0.8, 0.9],
+}
+
+
+def rows_of(curves, key):
+    return [
+        asdict(arm) | {"round": k + 1, key: value, f"{key}_ci": (value - 0.01, value + 0.01), "theory": THEORY[k]}
+        for arm, values in curves.items()
+        for k, value in enumerate(values)
+    ]
+
+
+def exact_verdicts():
+    groups = claims.warm_up(), claims.chained_parity_theorems(), claims.repair_theorems(), claims.snapping_theorems()
+    return [claim.holds for claim in itertools.chain(*groups)]
+
+
+class TestClaims:
+    def test_every_theorem_holds_and_fails_for_a_faulty_speaker(self, monkeypatch):
+        assert exact_verdicts() == [True] * 12
+        converse = collabgap.converse
+        rng = np.random.default_rng(0)
+
+        def with_random_forecasts(speakers, views):
+            return [turn._replace(forecast=rng.dirichlet([1, 1], len(views[0]))) for turn in converse(speakers, views)]
+
+        monkeypatch.setattr(collabgap, "converse", with_random_forecasts)
+        assert exact_verdicts() == [False] * 12
+
+    @pytest.mark.parametrize(
+        "prob, action, verdicts",
+        [
+            (THEORY, [0.02, 0.005, 0.02, 0.005, 0.02], [True, True]),
+            ([1e-9, 9e-10, 8e-10, 7e-10, 6e-10], [0.02, 0.05, 0.1, 0.2, 0.25], [False, False]),
+            ([0.02, 0.019, 0.018, 0.017, 0.016], THEORY, [False, False]),
+        ],
+    )
+    def test_figure_3(self, prob, action, verdicts):
+        found = rows_of({Arm("gpt", "prob"): prob, Arm("gpt", "action"): action}, "excess_loss")
+        assert [claim.holds for claim in claims.figure_3(found)] == verdicts
+
+    @pytest.mark.parametrize(
+        "arm, success, failing",
+        [
+            (0, [0.3, 0.7, 0.8, 0.9], []),
+            (0, [0.3, 0.7, 0.9, 0.9], [0]),
+            (1, [0.3, 0.6, 0.7, 0.8], [1]),
+            (1, [0.3, 0.6, 0.3, 0.1], [1]),
+            (1, [0.3, 0.7, 0.7, 0.7], [2]),
+            (2, [0.3, 0.3, 0.3, 0.3], [3]),
+            (3, [0.3, 0.7, 0.8, 0.9], [4]),
+            (4, [0.3, 0.4, 0.2, 0.1], [5]),
+            (5, [0.3, 0.2, 0.1, 0.1], [6]),
+            (6, [0.3, 0.7, 0.8, 0.8], [7]),
+            (4, [0.3, 0.7, 0.8, 0.9], [5, 6, 7]),
+        ],
+    )
+    def test_each_maze_claim_fails_on_its_own(self, arm, success, failing):
+        curves = AS_IN_THE_PAPER | {list(AS_IN_THE_PAPER)[arm]: success}
+        verdicts = [claim.holds for claim in claims.maze_claims(rows_of(curves, "success"))]
+        assert verdicts == [i not in failing for i in range(8)]
+
+    def test_the_share_of_moves(self):
+        assert claims.generator(np.array([0] * 97 + [2] * 3)).holds
+        assert not claims.generator(np.array([0] * 90 + [2] * 10)).holds
+
+    def test_the_groups_are_counted_apart_and_caveats_are_marked(self, cli):
+        out = cli("claims --preset smoke")
+        assert re.findall(r"^(.*): \d+ of (\d+) hold", out, re.MULTILINE) == [
+            ("Exact theorems", "12"),
+            ("Trained parity", "2"),
+            ("Trained mazes", "9"),
+        ]
+        for caveat in "a formula that we rebuilt", "training on p* itself", "our grid network in place":
+            assert caveat in out
+
+
+# The examples, the docs, and the modules on their own
 
 DOCS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODULES = ["collabgap", "parity", "maze", "gpt", "calibrate", "llm", "transcripts", "report", "train"]
 
 
-def blocks(path, language):
-    return re.findall(rf"```{language}\n(.*?)```", path.read_text("utf-8"), re.DOTALL)
+class TestExamples:
+    @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+    def test_each_is_short_uses_public_names_and_is_run_here(self, path):
+        source = path.read_text("utf-8")
+        assert source.count("\n") < 100
+        assert not re.search(r"\._[a-z]|import experiments|from experiments", source)
+        assert re.search(rf"""["/]{path.stem}(\.py)?\"""", Path(__file__).read_text("utf-8"))
+
+    def test_the_walkthrough_shows_all_three_arms(self):
+        success = example("walkthrough")["main"](training_steps=150, mazes=300)
+        assert success["honest"][-1] > success["honest"][0] + 0.15
+        assert success["calibrated"][-1] > success["biased"][-1] + 0.1
+
+    def test_gpts_on_another_task(self):
+        accuracy = example("own_task")["main"](steps=120)
+        assert accuracy["probabilities"][1] > accuracy["actions"][1] + 0.05
+
+    def test_the_oracle_on_another_task(self):
+        accuracy = example("own_oracle")["main"]()
+        assert accuracy["probabilities"][-1] == 1 > accuracy["actions"][-1]
+
+    def test_an_agent_of_ones_own(self):
+        first, second = example("own_agent")["main"]()
+        assert second > first
+
+    def test_forecasts_of_ones_own(self, capsys):
+        example("own_forecasts")
+        raw, calibrated = map(float, re.findall(r"log loss: (.*)", capsys.readouterr().out))
+        assert calibrated < raw - 0.03
+
+    def test_what_if(self, cli):
+        cli("maze --preset smoke --steps 40 --confidence 1 --anchoring 0")
+        success = example("what_if")["main"](mazes=150, steps=5)
+        assert len(success) == 11
+        assert success["only Alice biased + conv"] > success["only Alice biased"]
 
 
-@pytest.mark.parametrize("page", [page for page in DOCS if "train.py" in page.read_text("utf-8")], ids=lambda p: p.name)
-def test_the_docs_commands_and_examples_run(cli, server, capsys, monkeypatch, page):
-    """Commands run at the smoke preset, in the page's order, and chat commands against the stand-in."""
-    shutil.copytree(ROOT / "examples", "examples")
-    monkeypatch.setattr(calibrate, "_STEPS", 20)
-    text = page.read_text("utf-8").replace("\\\n", "")
-    lines = re.findall(r"(?:^|`|\| )(?:[A-Z_]+=\S+ )?python train\.py ([^`#\n]+)", text, re.MULTILINE)
-    for line in dict.fromkeys(line.strip() for line in lines):
-        _settings.parse(shlex.split(line), "", dict.fromkeys(train._COMMANDS, "a command"))  # valid as it is written
-        line = re.sub(r"--preset \w+", "", line)
-        line += " --preset smoke" * ("preset" in _settings.FLAGS[line.split()[0]])
-        line += f" --base-url {server.url} --size 3 --n-test 2 --rollouts 1" * line.startswith("llm")
-        assert cli(line, figures=line.startswith(("plot", "sweep"))) or line.startswith("plot")
-    for example in blocks(page, "python"):
-        exec(example.replace("http://localhost:8080/v1", server.url), {})
-        assert capsys.readouterr().out
+class TestDocs:
+    @pytest.mark.parametrize("page", DOCS, ids=lambda page: page.name)
+    def test_the_commands_run(self, cli, server, page):
+        """Commands run at the smoke preset, in the page's order, and chat commands against the stand-in."""
+        shutil.copytree(ROOT / "examples", "examples")
+        for name in "NEW.csv", "OTHER.csv":
+            shutil.copy("examples/conversations.csv", name)
+        text = page.read_text("utf-8").replace("\\\n", "")
+        lines = re.findall(r"(?:^|`|\| )(?:[A-Z_]+=\S+ )?python train\.py ([^`#\n]+)", text, re.MULTILINE)
+        for line in dict.fromkeys(line.strip() for line in lines):
+            args = train._parse(shlex.split(line))  # valid as it is written
+            if "preset" in args:
+                line += " --preset smoke --seed 0"
+            if args.command == "llm":
+                line += f" --base-url {server.url} --size 3 --n-test 2 --rollouts 1"
+            if args.command == "calibrate" and not Path(args.file).exists():
+                continue
+            assert cli(line, figures=args.command in ("plot", "sweep")) or args.command == "plot"
+        for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+            exec(code, {})
+
+    def test_the_names_and_links_exist(self):
+        text = "".join(page.read_text("utf-8") for page in DOCS)
+        names = re.findall(rf"`({'|'.join(MODULES)})\.(?!py`)(\w+)", text)
+        assert len(names) > 25
+        assert [(module, name) for module, name in names if not hasattr(importlib.import_module(module), name)] == []
+        paths = [ROOT / path for path in re.findall(r"(?:experiments|examples|bench)/\w+\.py", text)]
+        for page in DOCS:
+            paths += [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))]
+        assert [path for path in paths if not path.exists()] == []
+
+    @pytest.mark.parametrize(
+        "module, check",
+        [
+            ("collabgap", "oracle([0, 1])([0, 1], None)[0].tolist() == [[1, 0], [0, 1]]"),
+            ("parity", "excess_loss([0.25, 0.125], 1) == 0.125**2"),
+            ("maze", "generate(2, rng=0).shape == (2, 6, 6)"),
+            ("calibrate", "MLP().fit([[0.9, 0.1]] * 4, [0, 0, 1, 1]).predict([0.9, 0.1])[0] < 0.9"),
+            ("gpt", "CausalGPT(Config(3, 2, 4)).forecast([[0, 1]]).shape == (1, 4)"),
+            ("llm", "read_move('Move: up').argmax() == 2"),
+            ("transcripts", "write('t.csv', ['p_a', 'p_b'], [[1, 0]]) or read('t.csv').actions == ['a', 'b']"),
+            ("report", "table(['a', 'b'], [[10, 2]]) == 'a   b\\n10  2'"),
+        ],
+    )
+    def test_a_module_works_alone_in_an_empty_folder(self, module, check):
+        shutil.copy(ROOT / f"{module}.py", ".")
+        absent = [name for name in (*MODULES, "experiments") if name != module]
+        if module != "gpt":
+            absent.append("torch")
+        code = f"import sys; sys.modules |= dict.fromkeys({absent}); from {module} import *; print({check})"
+        assert python(code).strip() == "True"
+
+    def test_the_root_and_the_package_hold_the_same_modules(self):
+        listed = re.search(r"py-modules = \[(.*?)\]", (ROOT / "pyproject.toml").read_text("utf-8"), re.DOTALL)[1]
+        assert set(re.findall(r"\w+", listed)) == set(MODULES)
+        assert {path.stem for path in ROOT.glob("*.py")} == {*MODULES, "test_all"}
 
 
-def test_the_names_and_links_in_the_docs_exist():
-    modules = "|".join(path.stem for path in ROOT.glob("*.py"))
-    names = re.findall(rf"`({modules})\.(?!py`)(\w+)`", "".join(page.read_text("utf-8") for page in DOCS))
-    assert len(names) > 25
-    assert [name for name in names if not hasattr(importlib.import_module(name[0]), name[1])] == []
-    links = [
-        page.parent / link for page in DOCS for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
-    ]
-    assert [link for link in links if not link.exists()] == []
+class TestStoredByVersion1:
+    """test_data/ was written by version 1.0. These tests fail if a change would strand it."""
 
+    FLAGS = (
+        "maze --size 3 --rounds 2 --width 8 --layers 2 --heads 2 --steps 30 --batch 16 --n-test 50 --n-calibrate 50 "
+        "--device cpu --message-floor 1e-6"
+    )
 
-@pytest.mark.parametrize(
-    "module, check",
-    [
-        ("collabgap", "oracle([0, 1])([0, 1], None)[0].tolist() == [[1, 0], [0, 1]]"),
-        ("parity", "excess_loss([0.25, 0.125], 1) == 0.125**2"),
-        ("maze", "generate(2, rng=0).shape == (2, 6, 6)"),
-        ("calibrate", "Calibrator().fit([[0.9, 0.1]] * 4, [0, 0, 1, 1]).predict([0.9, 0.1])[0] < 0.9"),
-        ("gpt", "GPT(Config(3, 2, 4))(torch.zeros(1, 2), torch.ones(1, 1)).shape == (1, 1, 4)"),
-        ("llm", "read_move('Move: up').argmax() == 2"),
-        ("transcripts", "write('t.csv', ['p_a', 'p_b'], [[1, 0]]) or read('t.csv').actions == ['a', 'b']"),
-        ("report", "table(['a', 'b'], [[10, 2]]) == 'a   b\\n10  2'"),
-    ],
-)
-def test_a_module_works_alone_in_an_empty_folder(module, check):
-    shutil.copy(ROOT / f"{module}.py", ".")
-    others = [path.stem for path in ROOT.glob("*.py") if path.stem != module] + ["torch"] * (module != "gpt")
-    code = f"import sys; sys.modules |= dict.fromkeys({others}); from {module} import *; print({check})"
-    assert python(code).strip() == "True"
+    @pytest.fixture(autouse=True)
+    def stored(self, scratch):
+        shutil.copytree(ROOT / "test_data", ".", dirs_exist_ok=True)
 
+    @pytest.mark.parametrize("folder", ["grid", "text"])
+    def test_models_and_results(self, cli, monkeypatch, folder):
+        devices.choose("auto")  # its trial step may train
+        monkeypatch.setattr(gpt, "Trainer", None)  # and nothing else
+        test = MazeSource(3, 0.3, 2, seed=0).draw("test", 50)
+        turns = collabgap.converse(train.load_agents(folder), test.views)
+        losses = [collabgap.scores(turn.forecast, test.steps.move)["log_loss"].mean() for turn in turns]
+        assert losses == pytest.approx(curve(folder, "log_loss", confidence=1), abs=1e-3)
+        assert "(correct)" in cli(f"show --out {folder}")
+        assert "version 1.0 kept it" in cli.news
+        cli(f"plot --out {folder}", figures=True)
+        assert Path(folder, "figure.png").exists()
 
-def test_the_package_holds_every_module():
-    listed = re.search(r"py-modules = \[(.*?)\]", (ROOT / "pyproject.toml").read_text("utf-8"), re.DOTALL)[1]
-    assert set(re.findall(r"\w+", listed)) == {path.stem for path in ROOT.glob("*.py")} - {"test_all"}
+    def test_a_checkpoint_goes_on_to_the_unbroken_runs_result(self, cli, monkeypatch):
+        step = gpt.Trainer.step
+        taken = []
+        monkeypatch.setattr(gpt.Trainer, "step", lambda trainer: taken.append(trainer.done) or step(trainer))
+        cli(f"{self.FLAGS} --out checkpoint")
+        assert taken[0] == 12
+        assert curve("checkpoint", "log_loss") == pytest.approx(curve("grid", "log_loss"), abs=1e-3)
 
+    def test_both_calibrators(self):
+        tuned, plain = calibrate.load("calibrators.json")
+        assert tuned.predict([0.3, 0.7], [0.6, 0.4])[0] == pytest.approx(0.5233784588, abs=1e-6)
+        assert plain.predict([0.3, 0.7], [0.6, 0.4])[0] == pytest.approx(0.3868706959, abs=1e-6)
 
-def test_a_stored_model_of_other_settings_or_a_newer_format_is_refused(monkeypatch):
-    _store.save(Path("m.npz"), {"seed": 0}, {"x": np.arange(3)})
-    assert _store.load(Path("m.npz"), {"seed": 0})["x"].tolist() == [0, 1, 2]
-    with pytest.raises(ValueError, match="other settings"):
-        _store.load(Path("m.npz"), {"seed": 1})
-    monkeypatch.setattr(_store, "FORMAT", 0)
-    with pytest.raises(ValueError, match="has format 1"):
-        _store.load(Path("m.npz"), {"seed": 0})
-
-
-# What format 1 stored must keep opening. These fail if a change would strand it.
-
-
-def test_format_1_models_keep_their_names_and_weights(cli):
-    cli("maze --preset smoke --rounds 1 --confidence 1 --anchoring 0")
-    [path] = Path("runs/maze/models").iterdir()
-    assert path.name == "round1-b6e1677da663.npz"
-    assert _store.name({name: list(array.shape) for name, array in np.load(path).items()}) == "a8fa8eadb583"
-
-
-def test_a_format_1_calibrator_opens():
-    weights = dict(knobs=[[0, 0, math.log(2), 0, 0, 0, 0, 0]], shares=[1], centre=[0] * 6, scale=[1] * 6)
-    weights |= dict(w1=[[0]] * 6, b1=[0], w2=[[0, 0]], b2=[0, math.log(3)])
-    entry = dict(plain=False, seed=0, actions=["a", "b"], uses_prev=False, weights=weights)
-    Path("c.json").write_text(json.dumps({"format": 1, "calibrators": [entry]}))
-    assert calibrate.Calibrator.load("c.json").predict([0.75, 0.25]) == pytest.approx([9 / 12, 3 / 12])
-
-
-def test_a_format_1_reply_is_found(server):
-    request = '{"max_tokens": 2048, "messages": [{"content": "Hi", "role": "user"}], "model": "m", '
-    request += '"reasoning_effort": "low", "temperature": 1.0}'
-    key = hashlib.sha256(f'["{server.url}", {request}, 0]'.encode()).hexdigest()
-    reply = '{"text": "Hello", "tokens": 3, "retries": 0, "truncated": false, "rejected": ""}'
-    with closing(sqlite3.connect("replies.sqlite")) as cache, cache:
-        cache.executescript("PRAGMA user_version = 1; CREATE TABLE replies (key TEXT PRIMARY KEY, reply TEXT NOT NULL)")
-        cache.execute("INSERT INTO replies VALUES (?, ?)", [key, reply])
-    with closing(llm.Client("m", server.url, cache="replies.sqlite")) as client:
-        assert client.ask("Hi").text == "Hello" and not server.seen
+    def test_a_chat_run_replays_without_a_request(self, cli):
+        stored = report.load("chat")
+        url = stored["config"]["base_url"]
+        cli(f"llm --model stand-in --base-url {url} --preset smoke --calibrate conv --max-calls 0 --out chat")
+        assert curve("chat", "log_loss") == pytest.approx(select(stored["rows"], "log_loss"), abs=1e-6)

@@ -111,5 +111,5 @@ def dip_note(found: list[Row]) -> list[str]:
     return [
         f"The GPT dips below the closed form, most in round {row['round']} of seed {row['seed']}. That curve is no",
         "lower bound: a learned message wobbles with the speaker's later bits, and the partner learns to read them.",
-        f"With messages shuffled among worlds that start alike, that round's excess is {row['excess_without_leak']:.6f}.",
+        f"With messages shuffled among worlds that start alike, that excess is {row['excess_without_leak']:.6f}.",
     ]

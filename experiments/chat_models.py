@@ -172,8 +172,8 @@ def describe(args: Namespace, results: dict[str, Any]) -> str:
         lines.append(f"{lost:,} conversations ended without a readable reply. Scored ones count as failures.")
     for reason, count in results["rejections"].items():
         lines.append(report.printable(f"The server rejected {count:,} prompts: {reason}"))
-    if results["dropped"]:
-        lines.append(f"Not taken by this server, and not sent: {', '.join(results['dropped'])}.")
+    if dropped := [name for name in results["dropped"] if name != "max_tokens"]:  # that one is only renamed
+        lines.append(f"Not taken by this server, and not sent: {', '.join(dropped)}.")
     return "\n".join([*lines, tables.summary(results["rows"], won_back=[])])
 
 

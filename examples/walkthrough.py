@@ -1,0 +1,81 @@
+"""The paper's maze experiment on one page, with the paper's GPT and MLP. About two minutes on a laptop.
+
+    python examples/walkthrough.py
+
+Two agents each see half of a maze, and talk in turns about the next move. The mazes are 4 × 4 and the GPT is tiny,
+and it is trained with Muon (gpt.Plan's default), where the paper has 6 × 6 mazes, AdamW and hours on a GPU.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # the modules are in the clone's root
+
+import calibrate
+import collabgap
+import gpt
+import maze
+
+SIZE = 4
+ROUNDS = 4
+DIGITS = 2  # decimals of each probability in a message
+
+
+def draw(n: int, seed: int) -> tuple[list[np.ndarray], maze.Steps]:
+    """§5.1: n mazes. Each step of a solution is one example, of which Alice and Bob each have a view."""
+    rng = np.random.default_rng(seed)
+    walls = maze.generate(n, SIZE, rng=rng)
+    owner = maze.deal(walls, rng=rng)  # a fair coin gives each cell to one agent
+    steps = maze.solve(walls)  # steps.move is the label
+    return maze.views(walls, owner, steps), steps
+
+
+def main(training_steps: int = 1000, mazes: int = 2000) -> dict[str, list[float]]:
+    training_views, training = draw(5 * mazes, seed=0)
+    calibration_views, calibration = draw(mazes, seed=1)
+    test_views, test = draw(mazes, seed=2)
+
+    def fit_gpt(view: np.ndarray, received: np.ndarray | None) -> collabgap.Speaker:
+        """§5.1, App. E.2: a fresh GPT learns the next move from its view and its partner's message, as characters."""
+        tokens = maze.serialise(view, received, DIGITS)  # (steps, T)
+        text = "".join(maze.CHARACTERS[token] for token in tokens[1])
+        print(f"Training on examples such as  {text}  whose label is {maze.MOVES[training.move[1]]}")
+
+        length = tokens.shape[1]
+        config = gpt.Config(len(maze.CHARACTERS), length, actions=4, width=32, layers=3, heads=2, embedding_scale=0.3)
+        model = gpt.fit(config, tokens, training.move, gpt.Plan(training_steps, batch=64, rate=0.01))
+
+        def speak(view: np.ndarray, received: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+            forecast = model.forecast(maze.serialise(view, received, DIGITS)).numpy()  # (steps, 4)
+            return forecast, forecast  # §2's probability protocol: the message is the forecast itself
+
+        return speak
+
+    def fit_mlp(reports: np.ndarray, previous: np.ndarray | None) -> collabgap.Retelling:
+        """§4, App. E.3: conversation calibration learns the correct move from a report and the message before it."""
+        return calibrate.MLP().fit(reports, calibration.move, previous).predict
+
+    # §5.1: each round's GPT is trained on the honest messages of the round before, and then frozen.
+    honest = collabgap.train_rounds(fit_gpt, training_views, ROUNDS)
+
+    # §4: the same agents now report timidly (c = 0.3), and lean toward what they heard (λ = 0.5).
+    biased = [collabgap.reporting(agent, collabgap.bias(confidence=0.3, anchoring=0.5)) for agent in honest]
+
+    # §4: round by round, an MLP repairs each report before it is sent on.
+    calibrated = collabgap.calibrate_rounds(biased, calibration_views, fit_mlp)
+
+    print(f"\n{'':<12}{'mazes solved in rounds 1 to 4':<32}calibration loss in round 4")
+    results = {}
+    for name, speakers in {"honest": honest, "biased": biased, "calibrated": calibrated}.items():
+        turns = collabgap.converse(speakers, test_views)  # §2
+        success = [maze.success(turn.forecast, test).mean() for turn in turns]  # §5.1: every move must be right
+        loss = calibrate.calibration_loss(turns[-1].forecast, test.move, turns[-2].message)  # App. E.3.2
+        print(f"{name:<12}{'  '.join(f'{share:.3f}' for share in success):<32}{loss:.3f}")
+        results[name] = success
+    return results
+
+
+if __name__ == "__main__":
+    main()
