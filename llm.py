@@ -14,7 +14,6 @@ works with any server that has OpenAI's chat-completions route. Needs NumPy and 
 from __future__ import annotations
 
 import email.utils
-import functools
 import hashlib
 import itertools
 import json
@@ -30,7 +29,7 @@ import threading
 import time
 import unicodedata
 import weakref
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from enum import Enum, auto
@@ -245,8 +244,11 @@ def _check_speaker(protocol: str, samples: int, attempts: int, actions: Sequence
         raise ChatError(f"the prompt {prompt!r:.60} is no function: give prompt(view, received), which returns text")
 
 
-# Reading replies: remove the reasoning, remove the markup, and read the last statement of the kind that was asked for.
-# If that is unclear, or something after it disagrees, the result is None and the model is asked again.
+# Reading replies. None means unreadable, and the model is asked again: there is never a guess.
+#   1. Remove the reasoning, the markup and the quotations.
+#   2. Find the statements of the kind that was asked for, and skip those that are someone else's or only supposed.
+#   3. Read the last one. If it differs from an earlier one, it must clearly be a revision.
+#   4. What follows it may hold no second thoughts, no other number, and no other action except to rule that out.
 
 
 def answer(reply: str) -> str:
@@ -258,47 +260,37 @@ def answer(reply: str) -> str:
 def read_move(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray | None:
     """The action that the reply settles on, one-hot: "Move: down", "Answer: B", or the same in other words."""
     names = _names(actions)
-    text = re.sub(_ANSWER_BOX, ": answer: ", answer(reply))
+    text = re.sub(_ANSWER_BOX, " answer: ", answer(reply))
     if "a" in names:
         text = re.sub(_ARTICLE, "an ", text)
     text = _plain(text)
-    statement = _last_choice(text, names)
-    if statement is None:
+    statement = _final(_choices(text, names), text)
+    if statement is None or _disputes_choice(text, statement, names):
         return None
-    choice = names.index(statement["action"])
-    rest = _numbered(text[statement.start("action") :], names)
-    if re.search(_SECOND_THOUGHTS, rest) or _favours_another(rest, choice):
-        return None
-    return np.eye(len(names))[choice]
+    return np.array([statement.p.get(name, 0.0) for name in names])
 
 
 def read_probabilities(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray | None:
     """The reply's last probabilities: by name, as in "down: 0.7, right: 0.3", or as a vector in the actions' order."""
     names = _names(actions)
     text = _plain(answer(reply))
-    statement = _last_probabilities(text, names)
-    if len(statement.values) < 2 or _is_borrowed(text, statement.start, names):
+    statement = _final(_lists(text, names) + _vectors(text, names), text)
+    if statement is None or _disputes_numbers(text, statement, names):
         return None
-    if _has_rival(text, statement, names) and not _is_announced(text, statement.start):
-        return None
-    rest = _numbered(text[statement.end :], names)
-    if re.search(_SECOND_THOUGHTS, rest) or _holds_a_number(rest):
-        return None
-
-    p = np.array([statement.values.get(name, 0.0) for name in names])
-    total = sum(statement.values.values())
+    p = np.array([statement.p.get(name, 0.0) for name in names])
+    total = sum(statement.p.values())
     error = min(abs(total - 1), abs(total / 100 - 1))  # percentages may lack their sign
-    slack = 0.1 if len(statement.values) == len(names) else 0.011  # leave out an action only if nothing is left for it
+    slack = 0.1 if len(statement.p) == len(names) else 0.011  # leave out an action only if nothing is left for it
     if round(error, 9) <= slack and p.min() >= 0:
         return p / p.sum()
     return None
 
 
 # ======================================================================================================================
-# The paper ends here. Ours: how the readers find their way in loosely written text, and then the HTTP client.
+# The paper ends here. Ours: the readers' four rules in detail, and then the HTTP client.
 # ======================================================================================================================
 
-# Reasoning and markup. To keep reading linear in time, no pattern may scan the same long stretch from many starts.
+# Rule 1: plain text. To keep reading linear in time, no pattern may scan the same long stretch from many starts.
 
 _REASONING = r"(?:seed:)?(?:think|thinking|thoughts?|reasoning|scratchpad)"
 _REASONING_OPENS = rf"(?i)[<\[◁]{_REASONING}[>\]▷]|<\|begin_of_thought\|>|<\|channel\|?>(?:analysis|thought)"
@@ -307,44 +299,37 @@ _REASONING_CLOSES = (
 )
 _ANSWER_BOX = r"(?i)\\boxed|<answer>|<move>|<\|begin_of_box\|>"
 _ARTICLE = r"\ba (?!(?:is|or|and|because)\b)(?=\w)"  # as in "a good fit", where "a" is no action
-
 _PUNCTUATION = str.maketrans("“”‘’。、−⁄", "\"\"''.,-/")
-_SPACING = [(r"[^\S\n]+", " "), (r" ?\n\s*", "\n")]  # single spaces, and no empty lines
 _MARKUP = [  # (pattern, replacement), applied in this order
-    *_SPACING,
-    (r'", ?"', "\n"),  # each field of a JSON object gets its own line
-    (r'\b(?:wrote|writes|said|says|message)[:,]?\s?(?:"[^"]*"|(?:> .*\n?)+)', "\n"),  # what someone else said
-    (r"~~[^~]*~~", ""),  # struck out
+    (r'",\s*"|\\\\|\\(?:begin|end)\{\w+\*?\}|<br ?/?>', "\n"),  # line breaks in JSON, LaTeX and HTML
+    (r'\b(?:wrote|writes|said|says|message)[:,]?\s*(?:"[^"]*"|(?:> .*\n?)+)', "\n"),  # what someone else said
+    (r"(?m)^> .*\n(?=\s*\S)|~~[^~]*~~", ""),  # quoted, unless it is the last line, or struck out
     (r"(?m)^#+ (.*)|^\*\*([a-z' ]+)\*\*$", r"\1\2:"),  # a heading introduces what follows, as a colon does
     (r"\\[dt]?frac\{([\d.]+)\}\{([\d.]+)\}", r"\1/\2"),
     (r"\\approx", "="),
-    (r"\\(?:begin|end)\{\w+\*?\}|\\\\|<br ?/?>", "\n"),
-    (r"\\[a-z]+|\\[()\[\],;!]|[{}]", " "),  # the rest of LaTeX
-    (r"</?[a-z_]+>|<\|\w+\|>|_", " "),  # tags
+    (r"\\[a-z]+|\\[()\[\],;!]|[{}_]|</?[a-z_]+>|<\|\w+\|>", " "),  # the rest of LaTeX, and tags
     (r"""[*`"$&\\]|(?<!\w)'|'(?!\w)""", ""),  # emphasis and quotation marks, but not apostrophes
-    *_SPACING,
-    (r":\n", ": "),  # what a colon introduces belongs to its sentence
-    (r"(?m)^> .*\n(?=.)", ""),  # quoted lines, but for a last one: some models set off their own answer in that way
 ]
 
 
 def _plain(text: str) -> str:
-    """Lower-case text with no markup and no quotations."""
+    """Lower-case text with no markup, no quotations, single spaces and no empty lines."""
     text = unicodedata.normalize("NFKC", text)  # full-width marks become ordinary ones
     text = text.translate(_PUNCTUATION).lower()
     for pattern, replacement in _MARKUP:
         text = re.sub(pattern, replacement, text)
-    return text.strip()
+    return "\n".join(" ".join(line.split()) for line in text.splitlines() if line.strip())
 
 
-_plain_name = functools.lru_cache(4096)(_plain)  # every reply needs the same few
+def _words(text: str) -> list[str]:
+    return re.findall("[a-zA-Z]+", text)
 
 
 def _names(actions: Sequence[str]) -> tuple[str, ...]:
     """The actions as they look in plain text."""
     if isinstance(actions, str) or len(actions) < 2 or not all(isinstance(action, str) for action in actions):
         raise ChatError(f"the actions are {actions!r:.60}: give a list of two or more strings")
-    names = tuple(_plain_name(action) for action in actions)
+    names = tuple(_plain(action) for action in actions)
     if "" in names or len(set(names)) < len(names):
         raise ChatError(f"the actions {list(actions)!r:.60} differ only in case or markup: give them clearer names")
     return names
@@ -352,216 +337,75 @@ def _names(actions: Sequence[str]) -> tuple[str, ...]:
 
 def _action(names: tuple[str, ...]) -> str:
     """A pattern for any one action. The longest name wins, so that "no, never" is not read as "no"."""
-    longest_first = sorted(names, key=len, reverse=True)
-    either = "|".join(re.escape(name) for name in longest_first)
+    either = "|".join(re.escape(name) for name in sorted(names, key=len, reverse=True))
     word_starts = r"(?<![\w'])(?<!\d\.)(?<!-(?=\d))"  # "d" is not in "I'd", and "2" is not in "0.2" or "-2"
     word_ends = r"(?![\w+#]|['.-]\w|,\d\d\d)"  # "c" is not in "c++", and "1" is not in "1.5" or "1,000"
     return rf"{word_starts}(?P<action>(?>{either})){word_ends}"
 
 
-def _numbered(text: str, names: tuple[str, ...]) -> str:
-    """Plain text with $0, $1, ... for the actions, so that an action called "wait" is not taken for the word."""
-    text = re.sub(r"\b(?:top|bottom)[ -](?:left|right)\b|\bthe right (?=move|way|choice|answer)", "", text)  # no moves
-    return re.sub(_action(names), lambda found: f"${names.index(found['action'])}", text)
-
-
-def _last(pattern: str, text: str) -> re.Match[str] | None:
-    matches = list(re.finditer(pattern, text))
-    return matches[-1] if matches else None
-
-
-# Does the model stand by a statement? The words before it and after it tell.
-
-_PARTNER = r"(?:partner|teammate|colleague|other agent|their)"
-_UNLESS_OWN_VIEW = r"(?!.*\b(?:my (?!partner)|mine\b|(?:i|we)\b[^,]*$))"
-_BORROWED = [  # ways to lead in to a statement that is not the model's answer
-    rf"^\W*(?:according to )?(?:my |the |your )?{_PARTNER}{_UNLESS_OWN_VIEW}",  # "My partner's view:"
-    rf"{_PARTNER}{_UNLESS_OWN_VIEW}[^,:]*$",  # "unlike my partner's"
-    r"\b(?:said|says|wrote|had|gave|proposed|suggested|was|were|not)\W*$",
-    r"^\W*(?:if(?! we trust)|unless|otherwise|suppose|alternatively|for example|after that|from there|once there)\b",
-    r"^\W*(?:my )?(?:previous|earlier|initial|original|prior)|\bwhether\b",
-]
-_ANNOUNCED = (  # ways to lead in to a statement that replaces an earlier one
-    r"^[^a-z>]*$|\b(?:so|thus|therefore|hence|no|wait|actually|reflection|mine|my (?!partner)|answer|estimate)\b"
-    r"|\b(?:final|updat|revis|correct|combin|averag|blend|balanc|adjust|normali|overall|assign|given|based|consider)"
-    r"|(?<!'s )\b(?:probabilities|distribution)(?: are| is)?\W*$"
-)
-_SECOND_THOUGHTS = (  # after a statement
-    r"\b(?:wait|actually|sorry|oops|nope|hmm+|correction|mistake|meant|scratch|ignore|disregard|reconsider|retract|swap"
-    r"|reflection|second thoughts?|take that back|never mind|instead(?! of)|(?:cannot|can't) tell|let me (?!know)\w+"
-    r"|(?:that|this)(?: cell| one)?(?:'s| is| was) (?:a wall|blocked|wrong|incorrect|not))\b|\bno[,.!]"
-    r"|\b(?:move|answer|final) ?:(?!\W{0,8}\$)"  # a later answer that is no action
-    rf"|^(?:\$\d+)?[ ,(]*(?:(?:if|unless|or|is what)\b|{_PARTNER}\))"  # the statement's own sentence qualifies it
-)
-
-
-def _lead_in(text: str, start: int) -> str:
-    """The part of its sentence that stands before a statement."""
-    before = text[max(0, start - 300) : start]
-    return re.split(r"\n|[.!?]\)? ", before)[-1]
-
-
-def _is_borrowed(text: str, start: int, names: tuple[str, ...]) -> bool:
-    """Is the statement that starts here someone else's, an example, a supposition or an earlier thought?"""
-    lead_in = _numbered(_lead_in(text, start), names)
-    lead_in = re.split(r"\b(?:(?<!if )so|therefore|thus|hence|but)\b", lead_in)[-1]  # these start a new thought
-    return any(re.search(pattern, lead_in) for pattern in _BORROWED)
-
-
-def _is_announced(text: str, start: int) -> bool:
-    """A draft gives way to a bare statement or to "Final: ...", but not to "For comparison: ..."."""
-    return bool(re.search(_ANNOUNCED, _lead_in(text, start)))
-
-
-# Statements of one action
-
-_LABEL = (  # "Move:" or "Final answer:" at the start of a clause
-    r"(?:^|(?<=[\n.!?,;:(]))[^\w\n.!?,;:(>]*"
-    r"(?P<label>(?:(?:so|my|the|final|best|correct|corrected|revised|updated) ){0,4}(?:move|answer) ?[:=])"
-)
-_IN_PROSE = (  # "the best move is", "next move:", "I choose"
-    r"(?P<label>(?:\b(?:and|my|the|final|best|correct|next|safe|safest|only)|>) (?:move|step|answer|choice|option)"
-    r" ?(?:[:=]|is\b|(?:would|should|must) be\b)|\bi (?:choose|pick)\b)"
-)
-# The action must end its phrase: "Right now I cannot tell" only starts with an action's name.
-_PHRASE_ENDS = r"(?! ?(?!because|since|as |into|toward|to \(|to row|one (?:cell|step))[\w?/])"
-_CLAUSE_ENDS = r"[\n.!?,;]|\b(?:so|but|because|since|while|whereas|therefore)\b"
-
-_NEGATION = r"(?:\b(?:not|cannot|never|avoids?|than|instead of)|n't)\b"
-_OBSTACLE = r"\b(?:walls?|blocked|hidden|unknown|off|outside|dead|wrong|incorrect|false|worse|worst|less|unlikely)\b"
-_NO_CHOICE = (  # what may not stand before a label
-    r"(?:n't|\bnot) (?:think|believe|sure|say|know) (?:that )?(?:the )?\Z"  # "I don't think the best move is up"
-    r"|- move: \w+\n- \Z"  # the item before, in a list of options
-)
-_REASONS_START = r"\b(?:explanation|reason|reasoning|rationale|justification) ?:"
-_CHOOSING = r"\b(?:go|choose|pick|take|prefer|best|better|correct|should|must|answer|move)\b"
-
-
-def _last_choice(text: str, names: tuple[str, ...]) -> re.Match[str] | None:
-    """The action after the last "Move:". Failing that, one stated in prose, or one that is alone on the last line."""
-    action = re.compile(rf"\W{{0,8}}?(?:option |go )?{_action(names)}{_PHRASE_ENDS}")
-    for pattern in _LABEL, _IN_PROSE:
-        labels = list(re.finditer(pattern, text))
-        statements = [action.match(text, label.end()) for label in labels]
-        if not labels or statements[-1] is None:
-            continue
-        start = labels[-1].start("label")
-        has_rival = len({statement["action"] for statement in statements if statement}) > 1
-        if _is_borrowed(text, start, names) or (has_rival and not _is_announced(text, start)):
-            continue
-        if not re.search(_NO_CHOICE, text[max(0, start - 100) : start]):
-            return statements[-1]
-
-    alone = re.search(rf"(?m)^[(\[]?{_action(names)}[^\w?]{{0,8}}\Z", text)
-    if alone and re.search(rf"(?:^|\n|: ){_action(names)}\n\Z", text[: alone.start()]):
-        return None  # it only ends a list of actions
-    return alone
-
-
-def _favours_another(rest: str, choice: int) -> bool:
-    """After its choice, a reply may name other actions only to rule them out, or to describe them among its reasons."""
-    among_reasons = False
-    for i, clause in enumerate(re.split(_CLAUSE_ENDS, rest)):
-        if re.search(_REASONS_START, clause):
-            among_reasons = True
-        named = {int(index) for index in re.findall(r"\$(\d+)", clause)}
-        if _rules_out(clause):
-            is_about_another = i == 0 and len(named) > 1  # "Move: down (right is a wall)"
-            if choice in named and not is_about_another:
-                return True
-        elif named - {choice} and (not among_reasons or re.search(_CHOOSING, clause)):
-            return True
-    return False
-
-
-def _rules_out(clause: str) -> bool:
-    """True of "is blocked" and of "is not open", but false of "is not blocked"."""
-    clause = re.sub(rf"{_NEGATION} (?:\w+ ){{0,2}}{_OBSTACLE}", "", clause)
-    return bool(re.search(f"{_NEGATION}|{_OBSTACLE}", clause))
-
-
-# Statements of probabilities
+# Rule 2: the statements
 
 _NUMBER = r"(?>-?(?:\d+(?:\.\d+)?|\.\d+)(?:e-?\d+)?(?: ?/ ?[1-9]\d*)?(?: ?%)?)"  # 0.7, .7, 7e-1, 7/10, 70%
-_EQUALS = r" ?(?:[)\]]|\([^()\n]{1,40}\))? ?(?:[:=|(≈→–—]|->|- |is )[ ≈~]*"  # down: 1, P(down) = 1, down (70%)
-_NOT_SHARED = r"(?<![a-z]/)(?<![a-z] or )(?<![a-z] and )"  # "up or left: 0.1" is not the probability of left
-_SPACE_ALONE = r" (?=(?>\d*\.\d+%?|\d+%)(?! (?!and )\w))"  # down 0.7, but not "down 1 cell" or "a 70% chance"
-_RUNS_ON = r"[^\w\n.,;(]*(?:to )?\.?\d|,\d++(?! ?:)"  # into another number: 0.6-0.7, 0.5 × 0.8, or 0,7
-_NO_ESTIMATE = (  # numbers that may follow a statement without disagreeing with it
-    r"\$\d+"  # an action
-    r"|(?<![\d.%])(?:[\d.%]+ ?\+ ?)+[\d.%]+|(?:to|=|sum:|total:) ?1(?:\.0+|00%)?"  # a check of the sum
-    r"|(?:row|column|col) \d+|\(\d, ?\d\)"  # a place in the maze
-    r"|^ ?\([\d.]+%\)|< ?0\.0\d+"  # the last value again as a percentage, or next to nothing
-)
 
 
 @dataclass(frozen=True)
-class _Probabilities:
-    values: dict[str, float]  # by the action's name
-    start: int = -1  # where the statement stands in the text
-    end: int = -1
+class _Statement:
+    p: dict[str, float]  # by the action's name. The choice of one action is {action: 1}.
+    start: int  # where it stands in the text
+    end: int
 
 
-def _last_probabilities(text: str, names: tuple[str, ...]) -> _Probabilities:
-    return max(_last_named(text, names), _last_vector(text, names), key=lambda statement: statement.end)
+def _choices(text: str, names: tuple[str, ...]) -> list[_Statement]:
+    """The statements of one action, in the first of three forms that the reply uses."""
+    # The action must end its phrase: "Answer: Right now I cannot tell" only starts with an action's name.
+    phrase_ends = r"(?! ?(?!because|since|as |into|toward|to \(|to row|one )[\w?/])"
+    action = rf"\W{{0,8}}?(?:option |go )?{_action(names)}{phrase_ends}"
+    labelled = rf"\b(?:move|answer) ?[:=]{action}"
+    best = "the|my|best|correct|final|next|only|safest"
+    in_prose = rf"\b(?:(?:{best}) (?:move|step|answer|choice|option) (?:is|would be|should be)|i choose){action}"
+    alone = rf"(?m)^\(?{_action(names)}[^\w?\n]*$"
+    for form in labelled, in_prose, alone:
+        choices = [_Statement({found["action"]: 1.0}, *found.span()) for found in re.finditer(form, text)]
+        if form == alone and choices and choices[-1].end < len(text):
+            return []  # a lone action is the answer only on the last line
+        if any(_is_own(choice, text) for choice in choices):
+            return choices
+    return []
 
 
-def _has_rival(text: str, statement: _Probabilities, names: tuple[str, ...]) -> bool:
-    """Did the model give other probabilities of its own before?"""
-    earlier = _last_probabilities(text[: statement.start], names)
-    differs = len(earlier.values) > 1 and not earlier.values.items() <= statement.values.items()
-    return differs and not _is_borrowed(text, earlier.start, names)
+def _pair(names: tuple[str, ...]) -> str:
+    """A pattern for an action with its probability."""
+    equals = r" ?(?:[)\]]|\([^()\n]{1,40}\))? ?(?:[:=|(≈→–—]|->|- |is )[\s≈~]*"  # down: 1, P(down) = 1, down (70%)
+    space = rf" (?=\d*[.%])(?!{_NUMBER} (?!and )\w)"  # down 0.7, but not "down 1 cell" or "a 70% chance"
+    runs_on = r"[^\w\n.,;(]*(?:to )?\.?\d|,\d++(?! ?:)"  # into another number: 0.6-0.7, 0.5 × 0.8, or 0,7
+    return rf"(?:\bp ?\( ?)?{_action(names)}(?:{equals}|{space})(?P<number>{_NUMBER})(?!{runs_on})"
 
 
-def _last_named(text: str, names: tuple[str, ...]) -> _Probabilities:
-    """The last list of named probabilities. Earlier lists complete it, while they are its own and agree with it."""
-    lists = _named_lists(text, names)
-    if not lists:
-        return _Probabilities({})
-    statement = lists[0]
-    for earlier in lists[1 : 2 * len(names)]:
-        if len(statement.values) == len(names) or _is_borrowed(text, statement.start, names):
-            break
-        if any(statement.values.get(name, value) != value for name, value in earlier.values.items()):
-            break
-        statement = _Probabilities(earlier.values | statement.values, earlier.start, statement.end)
-    return statement
+def _lists(text: str, names: tuple[str, ...]) -> list[_Statement]:
+    """Statements such as "down: 0.7, right: 0.3". They are gathered from the end, so that the last one is whole."""
+    # Between two pairs of a list there is punctuation, a remark in brackets, or any remark and then a new line.
+    gap = r"(?s)(?: \([^()]*\))?\W*(?:and )?|.*(?<!:)\n(?:\d+\.)?[^\w\n]*"
+    lists: list[_Statement] = []
+    for found in reversed(list(re.finditer(_pair(names), text))):
+        statement = _Statement({found["action"]: _value(found["number"])}, *found.span())
+        if lists and found["action"] not in lists[-1].p and re.fullmatch(gap, text[found.end() : lists[-1].start]):
+            later = lists.pop()
+            statement = _Statement(statement.p | later.p, statement.start, later.end)
+        lists.append(statement)
+    return [statement for statement in lists if len(statement.p) > 1]
 
 
-def _named_lists(text: str, names: tuple[str, ...]) -> list[_Probabilities]:
-    """The lists such as "down: 0.7, right: 0.3", the last one first. A word or a repeated action ends a list."""
-    pair = (
-        rf"{_NOT_SHARED}(?:\bp ?\( ?)?{_action(names)}(?:{_EQUALS}|{_SPACE_ALONE})(?P<number>{_NUMBER})(?!{_RUNS_ON})"
-    )
-    lists: list[_Probabilities] = []
-    for found in reversed(list(re.finditer(pair, text))):
-        values = {found["action"]: _value(found["number"])}
-        is_adjacent = lists and re.fullmatch(r"\W*+(?:and )?", text[found.end() : lists[-1].start])
-        if is_adjacent and found["action"] not in lists[-1].values:
-            lists[-1] = _Probabilities(values | lists[-1].values, found.start(), lists[-1].end)
-        else:
-            lists.append(_Probabilities(values, found.start(), found.end()))
-    return lists
-
-
-def _last_vector(text: str, names: tuple[str, ...]) -> _Probabilities:
-    """The last vector such as [0.7, 0.3, 0, 0]. It has no values if the reply may mean another order."""
-    found = _last(rf"[\[(]\s?({_NUMBER}(?: ?,\s?{_NUMBER}){{{len(names) - 1}}})\s?[\])]", text)
-    if found is None:
-        return _Probabilities({})
-    if _gives_another_order(_numbered(text, names), len(names)):
-        return _Probabilities({}, found.start(), found.end())
-    values = [_value(number) for number in found[1].split(",")]
-    return _Probabilities(dict(zip(names, values, strict=True)), found.start(), found.end())
-
-
-def _gives_another_order(numbered: str, n: int) -> bool:
-    """Does the text list all n actions in an order of its own, or n other words in brackets, as in (U, D, L, R)?"""
-    for listed in re.findall(r"\$\d+(?:(?:[^\w$\n.]|\b(?:and|then|p)\b){1,8}\$\d+)+", numbered):
-        order = [int(index) for index in re.findall(r"\d+", listed)]
-        if len(set(order)) == len(order) == n and order != sorted(order):
-            return True
-    return bool(re.search(rf"[\[(][a-z]+(?:[,/] ?[a-z]+){{{n - 1}}}[\])]", numbered))
+def _vectors(text: str, names: tuple[str, ...]) -> list[_Statement]:
+    """Statements such as [0.7, 0.3, 0, 0], unless the reply lists the actions or their initials in another order."""
+    our_order = r"\W+".join(re.escape(name) for name in names)
+    listed = re.sub(rf"{_action(names)}|\b[a-z]\b", "ITEM", re.sub(our_order, "", text))
+    if re.search(r"\W+(?:and |then )?".join(["ITEM"] * len(names)), listed):
+        return []
+    vectors = []
+    for found in re.finditer(rf"[\[(]\s?({_NUMBER}(?: ?,\s?{_NUMBER}){{{len(names) - 1}}})\s?[\])]", text):
+        values = [_value(number) for number in found[1].split(",")]
+        vectors.append(_Statement(dict(zip(names, values, strict=True)), *found.span()))
+    return vectors
 
 
 def _value(number: str) -> float:
@@ -570,9 +414,115 @@ def _value(number: str) -> float:
     return value / 100 if "%" in number else value
 
 
-def _holds_a_number(rest: str) -> bool:
-    """A number after the last statement may be a later answer, in a form that was not recognised."""
-    return bool(re.search(r"\d", re.sub(_NO_ESTIMATE, "", rest)))
+# Rules 2 and 3: the words that lead in to a statement tell whose it is, and whether it is a revision.
+
+_SENTENCE_ENDS = r"(?<!:)\n|[.!?]\)? "  # after a colon, a sentence goes on in the next line
+_NOT_OWN_FIRST = _words(  # "My partner's view: ...", "Earlier: ...", "If it is open, ..."
+    "partner teammate colleague other their they previous earlier initial original prior last "
+    "if unless otherwise suppose alternative alternatively example compare worst wrong blocked"
+)
+_NOT_OWN_LAST = _words("said says wrote had gave proposed suggested was were")  # "Bob said ..."
+_NOT_OWN = r"partner's(?: \w+:?)?[ (]*\Z|(?:\bnot|n't|\bwhether)\b[^,:]*\Z"  # "I don't think ..."
+_REVISION = (
+    r"\b(?:so|thus|therefore|hence|no|wait|actually|reflection|overall|mine|my estimate|i get|i would)\b"
+    r"|\b(?:final|updat|revis|correct|combin|averag|adjust|normali)"
+    r"|(?:^\W*|\bmy |\bthe )(?:answer|probabilities|distribution)(?: are| is)?\W*\Z"
+)
+
+
+def _lead_in(statement: _Statement, text: str) -> str:
+    """The part of its sentence that stands before a statement."""
+    before = text[max(0, statement.start - 300) : statement.start]
+    return re.split(_SENTENCE_ENDS, before)[-1]
+
+
+def _is_own(statement: _Statement, text: str) -> bool:
+    thought = re.split(r"\b(?:(?<!if )so|therefore|thus|but)\b", _lead_in(statement, text))[-1]
+    words = [word for word in _words(thought) if word not in ("according", "to", "for", "the", "my", "your")]
+    if words and (words[0] in _NOT_OWN_FIRST or words[-1] in _NOT_OWN_LAST):
+        return False
+    return not re.search(_NOT_OWN, thought)
+
+
+def _final(statements: list[_Statement], text: str) -> _Statement | None:
+    """The model's last statement of its own, unless it is unclear that this replaces an earlier one."""
+    own = [statement for statement in statements if _is_own(statement, text)]
+    if not own:
+        return None
+    *drafts, last = sorted(own, key=lambda statement: statement.start)
+    if drafts and last.p.items() < drafts[-1].p.items():  # a remark that repeats a part of the answer
+        last = drafts.pop()
+    rivals = [draft for draft in drafts if not draft.p.items() <= last.p.items()]
+    if not rivals:
+        return last
+    between = re.split(_SENTENCE_ENDS, text[rivals[-1].end : last.start], maxsplit=1)[-1]
+    lead_in = _lead_in(last, text)
+    if not re.search("[a-z]", between) or ">" in lead_in or lead_in.endswith("next "):
+        return None  # a list of options, a quotation, or the step after this one
+    if re.search("[a-z]", lead_in) and not re.search(_REVISION, lead_in):
+        return None  # a revision opens its sentence or says what it is, unlike "For comparison: ..."
+    return last
+
+
+# Rule 4: what follows the statement. Its actions are first replaced by CHOICE and OTHER,
+# so that an action called "wait" is not taken for the word.
+
+_SECOND_THOUGHTS = (
+    r"\b(?:wait|actually|sorry|oops|nope|hmm+|correction|mistake|meant|scratch|ignore|disregard|reconsider|retract|swap"
+    r"|reflection|second thoughts?|take that back|never mind|instead(?! of)|why not|cannot tell|let me (?!know)\w+)\b"
+    r"|\bno[,.!]|\b(?:move|answer|final) ?:(?!\W{0,8}(?:CHOICE|OTHER))"  # or a later answer that is no action
+    r"|^(?:CHOICE)?[ ,(]*(?:if|unless|or|is what|partner)\b"  # or a condition in the statement's own sentence
+)
+_NOT = r"\b(?:(?:not|cannot|\w+n't|than|instead of|worst)(?: go| move)?|(?<!no )wall (?:to|on) the)\b|\bblocked:\s?"
+_OBJECTIONS = _words("not wall walls blocked dead off outside hidden unknown nowhere wrong incorrect false bad worse")
+_PRAISE = _words("go choose pick take prefer should must only best better more safer correct answer way")
+_FILLERS = _words("a an the cell is are s would be hit hits lead leads goes to into")  # s is what remains of "it's"
+_CLAUSE_ENDS = r"(?<!:)\n|[.,;!?]|\((?!\w+\))|\b(?:and|but|so|because|since)\b"  # but "right (wall)" is one
+
+
+def _disputes_choice(text: str, statement: _Statement, names: tuple[str, ...]) -> bool:
+    """Does the rest of the reply doubt the chosen action, rule it out, or speak for another?"""
+    rest = text[statement.end :]
+    rest = re.sub(r"\b(?:top|bottom)[ -](?:left|right)\b|\bthe right (?=move|choice|answer)", "", rest)  # not moves
+    rest = "CHOICE" + re.sub(_action(names), lambda found: "CHOICE" if found[0] in statement.p else "OTHER", rest)
+    if re.search(_SECOND_THOUGHTS, rest):
+        return True
+    rest = re.sub(r"OTHER (?:and|or) OTHER", "OTHER", rest)
+    rest = re.sub(_NOT, " not ", rest)  # "can't go right" and "a wall to the right" both become "not right"
+    is_explaining = False
+    for clause in re.split(_CLAUSE_ENDS, rest):
+        is_explaining |= bool(re.search(r"\b(?:explanation|reason|reasoning|rationale):", clause))
+        words = [word for word in _words(clause) if word not in _FILLERS]
+        if "OTHER" in words and "CHOICE" not in words and any(word in _PRAISE for word in words):
+            return True
+        for i, word in enumerate(words):
+            if word in ("CHOICE", "this", "that", "it") and _is_ruled_out(words, i):
+                return True
+            is_described = is_explaining and i + 1 < len(words)  # "Explanation: A is about rain"
+            if word == "OTHER" and not _is_ruled_out(words, i) and not is_described:
+                return True
+    return False
+
+
+def _is_ruled_out(words: list[str], i: int) -> bool:
+    """True of "not right" and "right is a wall". False of "right is not a wall" and "a wall forces us right"."""
+    if i > 0 and words[i - 1] == "not":
+        return True
+    objections = [word in _OBJECTIONS for word in words[i + 1 : i + 3]]
+    return objections in ([True], [True, False])  # two in a row cancel
+
+
+def _disputes_numbers(text: str, statement: _Statement, names: tuple[str, ...]) -> bool:
+    """Does the rest of the reply doubt the probabilities, or hold a number that could be a later answer?"""
+    rest = text[statement.end :]
+    for found in re.finditer(_pair(names), rest):
+        if statement.p.get(found["action"]) != _value(found["number"]):
+            return True
+    rest = re.sub(_pair(names), "", rest)
+    rest = re.sub(r"(?<![\d.%])(?:[\d.%]+ ?\+ ?)+[\d.%]+|(?:to|=|sum:|total:) ?1(?:\.0+|00%)?", "", rest)  # their sum
+    rest = re.sub(r"^ ?\([\d.]+%\)|(?:row|column) \d+|\(\d, ?\d\)", "", rest)  # the last one in percent, or a place
+    rest = re.sub(_action(names), "OTHER", rest)
+    return bool(re.search(_SECOND_THOUGHTS, rest) or re.search(r"\d", rest))
 
 
 # ======================================================================================================================
@@ -690,7 +640,9 @@ class Client:
 
     def _fetch(self, key: str, body: dict[str, Any]) -> Reply:
         cached = self._cache.get(key)
-        if cached and (_is_completion(cached) or (cached.rejected and self._max_calls == 0)):
+        if cached and _is_completion(cached):
+            return cached
+        if cached and cached.rejected and self._max_calls == 0:  # a replay
             return cached
         if cached and re.search(_ABOUT_THE_PROMPT, cached.rejected):
             # A rejection cost nothing, and its cause may have been mended. It stands if the server cannot be asked.
@@ -711,42 +663,55 @@ class Client:
         suspects: set[str] = set()  # settings left out on trial, after refusals that named none
         while True:
             sent_at = self._pace.wait_for_turn()
-            request = _without(body, self.dropped | suspects)
+            request = _adapted(body, self.dropped | suspects)
             response = self._post(request)
-            outcome = _sort(response)
-
-            if outcome is _Outcome.COMPLETION:
+            if response.reply is not None:
                 self._pace.speed_up()
                 self._note_accepted(request, refused)
-                return self._reply(response, retries)
-            if outcome is _Outcome.OUT_OF_TOKENS:
+                return replace(response.reply, retries=retries)
+
+            self._stop_if_fatal(response)
+            failure = _sort(response)
+            if failure is _Failure.OUT_OF_TOKENS:
                 return Reply("", retries=retries, truncated=True)
-            if outcome is _Outcome.BAD_PROMPT:
-                return Reply("", retries=retries, rejected=self._reason(response))
-            if outcome is _Outcome.BAD_REQUEST:
+            if failure is _Failure.BAD_PROMPT:
+                return Reply("", retries=retries, rejected=response.reason)
+            if failure is _Failure.BAD_REQUEST:
                 refused = request
                 suspects |= self._find_refused_setting(request, response)
                 continue
 
-            if outcome is _Outcome.RATE_LIMIT and self._pace.limited_for() < _LONGEST_WAIT:
+            is_absent = response.status == _NO_RESPONSE and not self._accepted and outages >= 2  # never reached
+            if failure is _Failure.RATE_LIMIT and self._pace.limited_for() < _LONGEST_WAIT:
                 self._pace.slow_down(sent_at, _demanded_wait(response))
-            elif outcome is _Outcome.OUTAGE and outages < self._patience(response, patience):
+            elif failure is _Failure.OUTAGE and outages < patience and not is_absent:
                 self._stop.wait(_demanded_wait(response) or _back_off(outages))
                 outages += 1
             else:
-                raise self._error(response)
+                raise ChatError(f"{self.base_url} fails ({response.reason}): {_advice(response)}, {_GO_ON}")
             retries += 1
 
-    def _patience(self, response: _Response, patience: int) -> int:
-        """A server that has never been reached is probably not there: say so within seconds."""
-        if response.status == _NO_RESPONSE and not self._accepted:
-            return min(patience, 2)
-        return patience
+    def _stop_if_fatal(self, response: _Response) -> None:
+        """Raise for the failures that no retry and no other prompt would get past."""
+        url = self.base_url
+        reason = response.reason
+        if response.status == 402 or re.search("insufficient_quota|billing_|credit balance", response.text):
+            raise ChatError(f"the account's quota is used up ({reason}): add credit, {_GO_ON}")
+        if response.status == 401:
+            problem = "refused the API key" if self._key else "needs an API key"
+            raise ChatError(f"{url} {problem} ({reason}): set OPENAI_API_KEY")
+        if response.status == 403:
+            raise ChatError(f"{url} denies access ({reason}): check what OPENAI_API_KEY is allowed to use")
+        if response.status in (404, 405) or 300 <= response.status < 400 or "model_not_found" in response.phrases:
+            model = self._settings["model"]
+            raise ChatError(f"no model {model!r} at {url} ({reason}): check its name, and the URL's /v1")
+
+    # Refused settings
 
     def _find_refused_setting(self, request: dict[str, Any], response: _Response) -> set[str]:
         """Drop the setting that a refusal names. If it names none, return the next one to leave out on trial."""
         setting = _named_setting(request, response)
-        reason = self._reason(response)
+        reason = response.reason
         optional = _optional(request)
         can_rename = setting == "max_tokens" and not re.search(_TOO_LARGE, response.text)
         if setting is not None:
@@ -777,6 +742,8 @@ class Client:
         self._cache.drop(self._endpoint, setting)
         remedy = "Sending it as max_completion_tokens" if setting == "max_tokens" else "Going on without it"
         _log.warning("The server does not take %s (%s). %s.", setting, reason, remedy)
+
+    # Counting
 
     def _record(self, reply: Reply) -> None:
         with self._lock:
@@ -826,52 +793,19 @@ class Client:
             url = f"{self.base_url}/chat/completions"
             try:
                 raw = self._session.post(url, json=request, timeout=(5, 2 * self._timeout), allow_redirects=False)
-                responses.put(_parse(raw))
+                responses.put(_without_key(_parse(raw), self._key))
             except Exception as error:
-                responses.put(_Response(_NO_RESPONSE, {}, [type(error).__name__]))  # its text could quote a header
+                responses.put(_Response(_NO_RESPONSE, {}, reason=type(error).__name__))  # its text could quote the key
 
         # requests times each read, so a server that trickles bytes never trips it. Waiting from outside does.
         threading.Thread(target=post, daemon=True).start()
         try:
             return responses.get(timeout=self._timeout)
         except queue.Empty:
-            return _Response(_NO_RESPONSE, {}, [f"no reply within {self._timeout:g} s"])
+            return _Response(_NO_RESPONSE, {}, reason=f"no reply within {self._timeout:g} s")
 
-    # What the user is shown
 
-    def _reply(self, response: _Response, retries: int) -> Reply:
-        assert response.reply is not None
-        # Only a long piece counts here: a local server's placeholder key, such as "1", must not garble the reply.
-        piece = 12 if len(self._key) >= 12 else max(len(self._key), 8)
-        return replace(response.reply, text=_redact(response.reply.text, self._key, piece), retries=retries)
-
-    def _reason(self, response: _Response) -> str:
-        """The server's own words, on one short line and with no part of the key."""
-        words = _redact(response.text, self._key, piece=4).split()
-        line = "".join(filter(str.isprintable, " ".join(words)))[:300] or "no reason given"
-        if response.status == _NO_RESPONSE:
-            return line
-        return f"HTTP {response.status}: {line}"
-
-    def _error(self, response: _Response) -> ChatError:
-        """What stopped the run, and the way out."""
-        url = self.base_url
-        reason = self._reason(response)
-        if _is_out_of_credit(response):
-            return ChatError(f"the account's quota is used up ({reason}): add credit, {_GO_ON}")
-        if response.status == 401:
-            problem = "refused the API key" if self._key else "needs an API key"
-            return ChatError(f"{url} {problem} ({reason}): set OPENAI_API_KEY")
-        if response.status == 403:
-            return ChatError(f"{url} denies access ({reason}): check what OPENAI_API_KEY is allowed to use")
-        if _is_wrong_address(response):
-            model = self._settings["model"]
-            return ChatError(f"no model {model!r} at {url} ({reason}): check its name, and the URL's /v1")
-        if _demanded_wait(response) > _LONGEST_WAIT:
-            return ChatError(f"{url} fails ({reason}): wait {_demanded_wait(response):.0f} s, {_GO_ON}")
-        if response.status == 429:
-            return ChatError(f"{url} keeps refusing calls ({reason}): check the account's limits, {_GO_ON}")
-        return ChatError(f"{url} fails ({reason}): check that it is running, {_GO_ON}")
+# The address and the key
 
 
 def resolve_url(base_url: str | None = None) -> str:
@@ -898,6 +832,18 @@ def _resolve_key(api_key: str | None) -> str:
     return api_key.strip()
 
 
+def _without_key(response: _Response, key: str) -> _Response:
+    """The response as the user may see it: its reply or its reason, with no part of the key."""
+    if response.reply is not None:
+        # Only a long piece counts here: a local server's placeholder key, such as "1", must not garble the reply.
+        piece = min(max(len(key), 8), 12)
+        text = _redact(response.reply.text, key, piece)
+        return replace(response, reply=replace(response.reply, text=text))
+    words = _redact(response.text, key, piece=4).split()
+    line = "".join(filter(str.isprintable, " ".join(words)))[:300] or "no reason given"
+    return replace(response, reason=f"HTTP {response.status}: {line}")
+
+
 def _redact(text: str, key: str, piece: int) -> str:
     """Hide each word that shares `piece` characters in a row with the key: servers quote keys in part."""
     pieces = {key[i : i + piece] for i in range(len(key) - piece + 1)}
@@ -906,17 +852,18 @@ def _redact(text: str, key: str, piece: int) -> str:
     return re.sub(r"\S+", lambda word: "[key]" if any(part in word[0] for part in pieces) else word[0], text)
 
 
+# The workers
+
+
 def _in_parallel(work: Callable[[Any], _T], jobs: Sequence[Any], workers: int, stop: threading.Event) -> list[_T]:
     """work(job) for each job, in order. The threads are daemons, so that a second Ctrl-C can leave without them."""
-    waiting = deque(enumerate(jobs))
+    waiting = enumerate(list(jobs))  # shared, so each job goes to one worker
     results: dict[int, _T] = {}
     errors: list[BaseException] = []  # the first is the cause, and the others are its effects
 
     def run(finished: threading.Event) -> None:
-        while not errors:
-            try:
-                i, job = waiting.popleft()
-            except IndexError:
+        for i, job in waiting:
+            if errors:
                 break
             try:
                 results[i] = work(job)
@@ -927,7 +874,7 @@ def _in_parallel(work: Callable[[Any], _T], jobs: Sequence[Any], workers: int, s
 
     running = []
     try:
-        for _ in range(min(workers, len(waiting))):
+        for _ in range(min(workers, len(jobs))):
             finished = threading.Event()
             threading.Thread(target=run, args=[finished], daemon=True).start()
             running.append(finished)
@@ -946,7 +893,7 @@ def _in_parallel(work: Callable[[Any], _T], jobs: Sequence[Any], workers: int, s
     return [results[i] for i in range(len(results))]
 
 
-# Sorting responses
+# Sorting failures
 
 _NO_RESPONSE = 0  # in place of an HTTP status
 _ABOUT_THE_PROMPT = (
@@ -954,54 +901,52 @@ _ABOUT_THE_PROMPT = (
     r"|context.?(?:length|size|window)|(?:prompt|input) is too long"
 )
 _OUT_OF_TOKENS = r"(?i)(?:higher|increase|increasing)\W+(?:the )?max_|output limit was reached"
-_TOO_LARGE = r"(?i)\b(?:large|big|high|at most|less than|maximum|exceeds?|range|must be)\b|<"
 
 
-class _Outcome(Enum):
-    COMPLETION = auto()
+class _Failure(Enum):
     OUT_OF_TOKENS = auto()  # a truncated reply, which some servers report as an error
     BAD_PROMPT = auto()  # other prompts may still be taken
     BAD_REQUEST = auto()  # perhaps a setting is refused
     RATE_LIMIT = auto()
     OUTAGE = auto()  # it may pass
-    FATAL = auto()
+    NO_RETRY = auto()  # the server forbids a retry, or demands too long a wait
 
 
 @dataclass(frozen=True)
 class _Response:
     status: int
     headers: Mapping[str, str]
-    phrases: list[str]  # what the server says about a failure
-    reply: Reply | None = None
+    phrases: Sequence[str] = ()  # what the server says about a failure
+    reply: Reply | None = None  # only if there is a real completion
+    reason: str = ""  # the failure on one short line, for the user
 
     @property
     def text(self) -> str:
         return "; ".join(self.phrases)
 
 
-def _sort(response: _Response) -> _Outcome:
-    if response.reply is not None:
-        return _Outcome.COMPLETION
-    if _is_out_of_credit(response) or _is_wrong_address(response) or response.status in (401, 403):
-        return _Outcome.FATAL
+def _sort(response: _Response) -> _Failure:
     should_retry = response.headers.get("x-should-retry")
     if response.status in (_NO_RESPONSE, 200, 408, 409, 429) or response.status >= 500 or should_retry == "true":
         if should_retry == "false" or _demanded_wait(response) > _LONGEST_WAIT:
-            return _Outcome.FATAL
-        return _Outcome.RATE_LIMIT if response.status == 429 else _Outcome.OUTAGE
+            return _Failure.NO_RETRY
+        if response.status == 429:
+            return _Failure.RATE_LIMIT
+        return _Failure.OUTAGE
     if re.search(_OUT_OF_TOKENS, response.text):
-        return _Outcome.OUT_OF_TOKENS
+        return _Failure.OUT_OF_TOKENS
     if re.search(_ABOUT_THE_PROMPT, response.text):
-        return _Outcome.BAD_PROMPT
-    return _Outcome.BAD_REQUEST
+        return _Failure.BAD_PROMPT
+    return _Failure.BAD_REQUEST
 
 
-def _is_out_of_credit(response: _Response) -> bool:
-    return response.status == 402 or bool(re.search("insufficient_quota|billing_|credit balance", response.text))
-
-
-def _is_wrong_address(response: _Response) -> bool:
-    return response.status in (404, 405) or 300 <= response.status < 400 or "model_not_found" in response.phrases
+def _advice(response: _Response) -> str:
+    """What the user can do, once the client has given up."""
+    if _demanded_wait(response) > _LONGEST_WAIT:
+        return f"wait {_demanded_wait(response):.0f} s"
+    if response.status == 429:
+        return "check the account's limits"
+    return "check that it is running"
 
 
 def _is_completion(reply: Reply) -> bool:
@@ -1030,7 +975,7 @@ def _parse(raw: requests.Response) -> _Response:
     reply = Reply(str(text), _whole_number(_field(data, "usage", "total_tokens")), truncated=ending == "length")
     wrote_nothing = not text and not reply.truncated and _field(data, "usage", "completion_tokens") == 0
     if _is_completion(reply) and ending != "error" and not wrote_nothing:
-        return _Response(200, raw.headers, [], reply)
+        return _Response(200, raw.headers, reply=reply)
     status = 400 if ending == "content_filter" else 200
     return _Response(status, raw.headers, [f"the reply holds no completion, and its finish reason is {ending}"])
 
@@ -1063,6 +1008,7 @@ def _whole_number(value: Any) -> int:
 
 # Settings that a server may refuse
 
+_TOO_LARGE = r"(?i)\b(?:large|big|high|at most|less than|maximum|exceeds?|range|must be)\b|<"
 _SPELLINGS = {
     "temperature": "temperature",
     "reasoning_effort": r"reasoning.?effort|\bthink|\breasoning\b(?! model)",
@@ -1079,7 +1025,8 @@ def _optional(request: dict[str, Any]) -> list[str]:
     return [name for name, default in unchosen.items() if name in request and request[name] == default]
 
 
-def _without(body: dict[str, Any], refused: set[str]) -> dict[str, Any]:
+def _adapted(body: dict[str, Any], refused: set[str]) -> dict[str, Any]:
+    """The request as this server takes it."""
     request = dict(body)
     for name in refused.intersection(_optional(body)):
         del request[name]
@@ -1129,6 +1076,9 @@ def _back_off(failures: int) -> float:
     return 0.5 * 2 ** min(failures, 4) * random.uniform(0.75, 1)
 
 
+_SLOWING_DOWN = "The server limits the rate, so the run slows down: %d calls were answered in the last minute."
+
+
 class _Pace:
     """When the next request may go, for all workers together.
 
@@ -1144,7 +1094,7 @@ class _Pace:
         self._slowed_at = -math.inf
         self._refusals: list[float] = []  # the times of the slow-downs since the last completion
         self._warned_at = -math.inf
-        self._completions: deque[float] = deque()  # their times, over the last minute
+        self._completions: list[float] = []  # their times
 
     def wait_for_turn(self) -> float:
         """Returns the time at which the request goes."""
@@ -1163,7 +1113,6 @@ class _Pace:
             self._gap *= 0.995
             self._refusals.clear()
             self._completions.append(time.monotonic())
-            self._forget_old_completions()
 
     def slow_down(self, sent_at: float, demanded_wait: float) -> None:
         with self._lock:
@@ -1178,11 +1127,8 @@ class _Pace:
             self._refusals.append(now)
             if now - self._warned_at >= 30:
                 self._warned_at = now
-                self._forget_old_completions()
-                message = (
-                    "The server limits the rate, so the run slows down: %d calls were answered in the last minute."
-                )
-                _log.warning(message, len(self._completions))
+                answered = sum(at >= now - 60 for at in self._completions)
+                _log.warning(_SLOWING_DOWN, answered)
 
     def limited_for(self) -> float:
         """For how many seconds the server has refused every request."""
@@ -1190,10 +1136,6 @@ class _Pace:
             if not self._refusals:
                 return 0
             return self._slowed_at - self._refusals[0]
-
-    def _forget_old_completions(self) -> None:
-        while self._completions and self._completions[0] < time.monotonic() - 60:
-            self._completions.popleft()
 
 
 # The cache
