@@ -90,7 +90,7 @@ class MLP:
 
         rng = np.random.default_rng(self.seed)
         weights = _initial_weights(x.shape[1], 16 * d, d, rng)
-        steps = min(200 + n // 5, 5000)
+        steps = min(200 + n // 5, 5000)  # about 50 passes over the rows; more than 5,000 steps gain nothing
         adam = _Adam(weights, steps, rate=0.03, penalty=3 / n)  # the penalty keeps a few rows from being memorised
         for _ in range(steps):
             batch = rng.integers(n, size=_BATCH)
