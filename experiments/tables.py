@@ -44,12 +44,17 @@ def summary(rows: list[Row], won_back: list[Row]) -> str:
         if arm == arm.honest and arm != first:
             text += f", {solved[arm]:.1%} with {arm.name}"
     if changed := [arm for arm in solved if arm != arm.honest]:
-        arm = max(changed, key=lambda arm: (arm.calibrate == "conv", arm.calibrate != "none", arm.anchoring))
+        arm = max(changed, key=lambda arm: _interest(arm, solved))
         text += _damage_and_repair(arm, solved, won_back)
     oracle = replace(first, model="oracle")
     if oracle != first and oracle in final:
         text += f"; the oracle solves {final[oracle]['success']:.1%} with {first.name}"
     return text + "."
+
+
+def _interest(arm: Arm, solved: dict[Arm, float]) -> tuple[bool, bool, bool, float]:
+    """Conversation calibration comes before other repairs, both biases before one, and more damage before less."""
+    return arm.calibrate == "conv", arm.calibrate != "none", arm.anchoring != 0, -solved[arm.uncalibrated]
 
 
 def _damage_and_repair(arm: Arm, solved: dict[Arm, float], won_back: list[Row]) -> str:
