@@ -1,7 +1,9 @@
-"""How fast the maze path runs on this CPU, and what each trick buys. Scores come from validation mazes.
+"""The tables of docs/speed.md: the two networks side by side on this CPU, and what each part of ours buys.
 
-python -m bench.speed
-python -m bench.speed --tricks
+    python -m bench.speed
+    python -m bench.speed --parts
+
+Scores come from validation mazes, which no experiment uses.
 """
 
 from __future__ import annotations
@@ -9,128 +11,139 @@ from __future__ import annotations
 import argparse
 import tempfile
 import time
-import tracemalloc
+from argparse import Namespace
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-import _agents
-import _run_maze
 import collabgap
 import gpt
 import maze
-from _arms import Mazes
-from _settings import Settings, settings
+import train
+from experiments import maze_networks, mazes, tables
+from experiments.maze_sets import MazeSource
+
+SEEDS = (100, 101)
 
 
-def seconds(work: Callable[[], object], at_least: float = 2) -> float:
-    start, calls = time.perf_counter(), 0
-    while time.perf_counter() - start < at_least or not calls:
+def flags(line: str) -> Namespace:
+    return train._parse(["maze", "--device", "cpu", *line.split()])
+
+
+def seconds(work: Callable[[], object], at_least: float = 3) -> float:
+    """The mean time of one call."""
+    work()  # the first call pays for setting up
+    start = time.perf_counter()
+    calls = 0
+    while time.perf_counter() - start < at_least:
         work()
         calls += 1
     return (time.perf_counter() - start) / calls
 
 
-def trained(s: Settings, scored: int) -> tuple[float, float]:
-    """The last round's success, and the seconds that training took."""
-    with tempfile.TemporaryDirectory() as out:
+def trained(line: str, seed: int, architecture: Any = None) -> tuple[float, float]:
+    """The last round's success on 10,000 mazes, and the seconds that training took."""
+    args = flags(line)
+    source = MazeSource(args.size, args.wall_density, args.agents, seed)
+    with tempfile.TemporaryDirectory() as args.models:
+        learner = maze_networks.learner(args, seed)
+        learner = replace(learner, architecture=architecture or learner.architecture)
         start = time.perf_counter()
-        speakers = _agents.train(_run_maze.task(s), "prob", replace(s, out=out))
+        agents = mazes.train_agents(learner, source, "prob", args.rounds)
         took = time.perf_counter() - start
-    mazes = Mazes.drawn(s, "validation", scored)
-    return maze.success(collabgap.converse(speakers, mazes.views)[-1].forecast, mazes.steps).mean(), took
+    validation = source.draw("validation", 10_000)
+    forecast = collabgap.converse(agents, validation.views)[-1].forecast
+    return maze.success(forecast, validation.steps).mean(), took
 
 
-def speed(budget: float = 15) -> None:
-    print(f"Mazes generated a second: {200_000 / seconds(lambda: maze.generate(200_000, rng=0)):,.0f}")
+def one_step(args: Namespace) -> tuple[float, float, float]:
+    """The seconds, floating-point operations and moves of one training step, in a round that hears a message."""
+    learner = maze_networks.learner(args, SEEDS[0])
+    pool = MazeSource(args.size, args.wall_density, args.agents, SEEDS[0]).draw("train", 1000)
+    inputs, rows = learner.encode(pool.views[0], maze_networks.uniform(pool.views[0]))
+    target = torch.from_numpy(pool.steps.move[rows])
+    examples = gpt.Examples(tuple(map(torch.from_numpy, inputs)), target, torch.from_numpy(rows >= 0).float())
+    trainer = gpt.Trainer(learner.architecture(learner.config), examples, replace(learner.plan, steps=10_000))
+    with FlopCounterMode(display=False) as counter:
+        trainer.step()
+    moves = args.batch * len(pool.steps.move) / len(rows)
+    return seconds(trainer.step), counter.get_total_flops(), moves
+
+
+def networks(budget: float = 20) -> None:
+    """Each network at the presets that were tuned for it, with the same time for a round."""
+    print(f"Mazes generated a second: {50_000 / seconds(lambda: maze.generate(50_000, rng=0)):,.0f}")
     square = torch.randn(2048, 2048)
     peak = 2 * 2048**3 / seconds(lambda: square @ square)
     print(f"float32 matrix multiply: {peak / 1e9:.0f} GFLOP/s on {torch.get_num_threads()} threads\n")
-    print(f"| Model | Moves trained a second | Share of that rate | Steps in {budget:g} s | Round-2 success |")
-    print("|---" * 5 + "|")
-    for name, preset in (("fast encoding", "laptop"), ("paper's GPT and text", "paper")):
-        s = settings("maze", preset=preset, rounds=2, n_train=1000, device="cpu")
-        task = _run_maze.task(s)
-        views, labels = task.draw(0)
-        examples = _agents._examples(task.encode(views[0], None), labels)
-        trainer = gpt.Trainer(gpt.GPT(task.config), examples, gpt.Plan(10_000, s.batch, s.rate, s.optimizer))
-        with FlopCounterMode(display=False) as flops:
-            trainer.step()
-        step, moves = seconds(trainer.step), s.batch * len(labels) / len(examples.target)
-        steps = max(1, round(budget / step))
-        fast = preset == "laptop"
-        success, _ = trained(replace(s, steps=steps, n_train=steps * s.batch // (1 if fast else 10)), 200)
-        share = flops.get_total_flops() / step / peak
-        print(f"| {name} | {moves / step:,.0f} | {share:.0%} | {steps:,} | {success:.3f} |", flush=True)
-
-    print("\n| Mazes | Seconds to draw and encode | Peak MB |\n|---|---|---|")
-    for n in (50_000, 500_000):
-        task = _run_maze.task(settings("maze", n_train=n))
-
-        def prepare(task: _agents.Task = task) -> None:
-            task.encode(task.draw(0)[0][0], None)
-
-        took = seconds(prepare, at_least=10)
-        tracemalloc.start()
-        prepare()
-        print(f"| {n:,} | {took:.2f} | {tracemalloc.get_traced_memory()[1] / 1e6:.0f} |")
-        tracemalloc.stop()
+    print(
+        f"| Network | Preset | Moves trained a second | Share of that rate | Steps in {budget:g} s | Round-2 success |"
+    )
+    print("|---" * 6 + "|")
+    for preset in ("laptop", "best", "faithful"):
+        args = flags(f"--preset {preset}")
+        step, operations, moves = one_step(args)
+        steps = round(budget / step)
+        success, _ = trained(f"--preset {preset} --rounds 2 --steps {steps}", SEEDS[0])
+        speed = f"{moves / step:,.0f} | {operations / step / peak:.0%} | {steps:,}"
+        print(f"| {tables.NETWORKS[args.encoding]} | `{preset}` | {speed} | {success:.3f} |", flush=True)
 
 
-def altered(change: Callable[[Any], object]) -> AbstractContextManager[Any]:
-    """Build every GPT as usual, then change it."""
-    build = gpt.GPT.__init__
-
-    def init(model: gpt.GPT, config: gpt.Config) -> None:
-        build(model, config)
-        change(model)
-
-    return patch.object(gpt.GPT, "__init__", init)
+# The grid network, less one part at a time
 
 
-def by_content(model: Any) -> None:
-    model.blocks = torch.nn.ModuleList(gpt.Block(model.config, model.config.heads, True) for _ in model.blocks)
+def by_content(config: gpt.Config) -> gpt.GridNet:
+    model = gpt.GridNet(config)
+    model.blocks = torch.nn.ModuleList(gpt.Block(config, config.heads, by_content=True) for _ in model.blocks)
+    return model
 
 
-def own_cell_only(model: Any) -> None:
-    model.embed = torch.nn.Conv2d(model.config.vocabulary, model.config.width, 1)
+def flat_start(config: gpt.Config) -> gpt.GridNet:
+    model = gpt.GridNet(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias.score"):
+            parameter.data.zero_()
+    return model
 
 
-def flat_start(model: Any) -> None:
-    for block in (*model.blocks, model.last):
-        block.bias.score.data.zero_()
+def own_cell_only(config: gpt.Config) -> gpt.GridNet:
+    model = gpt.GridNet(config)
+    model.embed = torch.nn.Conv2d(config.vocabulary, config.width, kernel_size=1)
+    return model
 
 
-def no_trust(model: Any) -> None:
+def no_trust(config: gpt.Config) -> gpt.GridNet:
+    model = gpt.GridNet(config)
     model.trust.requires_grad_(False).zero_()
+    return model
 
 
-def tricks(seeds: range = range(100, 102)) -> None:
-    without: dict[str, tuple[AbstractContextManager[Any], dict[str, Any]]] = {
-        "nothing: `--preset quick`": (nullcontext(), {}),
-        "attention by offset alone (q·k in every block)": (altered(by_content), {}),
-        "heads that start on the neighbours": (altered(flat_start), {}),
-        "the 3 × 3 embedding": (altered(own_cell_only), {}),
-        "log m added to the logits": (altered(no_trust), {}),
-        "drawing hard mazes more often": (patch.object(_agents, "_favour_hard", lambda examples, n: examples), {}),
-        "Muon (AdamW at 0.01)": (nullcontext(), {"optimizer": "adamw", "rate": 0.01}),
+def parts() -> None:
+    without = {
+        "nothing: `--preset quick`": (gpt.GridNet, ""),
+        "attention by offset alone (q·k in every block)": (by_content, ""),
+        "heads that start on the neighbours": (flat_start, ""),
+        "the 3 × 3 embedding": (own_cell_only, ""),
+        "log m added to the logits": (no_trust, ""),
+        "drawing hard mazes more often": (gpt.GridNet, "--no-favour-hard"),
+        "Muon (AdamW at 0.01)": (gpt.GridNet, "--optimizer adamw --rate 0.01"),
     }
-    trained(settings("maze", preset="smoke", rounds=1), 1)  # so that the first row does not pay for imports
+    trained("--preset smoke --rounds 1", SEEDS[0])  # so that the first row does not pay for imports
     print("| Without | Round-3 success | Seconds |\n|---|---|---|")
-    for name, (change, given) in without.items():
-        with change:
-            runs = [settings("maze", preset="quick", rounds=3, seed=seed, device="cpu", **given) for seed in seeds]
-            success, took = np.mean([trained(s, 10_000) for s in runs], 0)
+    for name, (architecture, more_flags) in without.items():
+        runs = [trained(f"--preset quick --rounds 3 {more_flags}", seed, architecture) for seed in SEEDS]
+        success, took = np.mean(runs, 0)
         print(f"| {name} | {success:.3f} | {took:.0f} |", flush=True)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tricks", action="store_true", help="leave out one trick at a time")
-    tricks() if parser.parse_args().tricks else speed()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--parts", action="store_true", help="leave out one part of the grid network at a time")
+    if parser.parse_args().parts:
+        parts()
+    else:
+        networks()
