@@ -249,7 +249,7 @@ def _trained_maze_flags(add: Any, n_calibrate: int, n_test: int) -> None:
     add("--layers", type=_int(1, 64), default=_Default(4, best=6, text=2, smoke=2), help="the network's blocks")
     add("--heads", type=_int(1, 64), default=_Default(4, faithful=2, paper=6, text=2), help="attention heads")
     add("--steps", type=_int(1, 10**7), help="training steps a round",
-        default=_Default(800, quick=220, best=4000, faithful=5000, paper=50_000, text=500, smoke=20))
+        default=_Default(800, quick=220, best=4000, faithful=4000, paper=50_000, text=500, smoke=20))
     add("--batch", type=_int(1, 65_536), default=_Default(64, paper=1024, text=128, smoke=32), help="sequences a step")
     add("--rate", type=_float(1e-9, 1), help="the peak learning rate",
         default=_Default(0.025, quick=0.03, best=0.012, faithful=0.008, paper=1e-4, text=0.01))
