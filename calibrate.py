@@ -30,8 +30,11 @@ import numpy as np
 
 
 def calibration_loss(p: Any, y: Any, prev: Any = None, bins: int = 10) -> float:
-    """App. E.3.2: Σ (n_cell / n) ‖mean forecast − mean outcome‖₂, over the joint bins of p and prev."""
-    p, y, prev = _examples(p, y, prev)
+    """App. E.3.2: Σ (n_cell / n) ‖mean forecast − mean outcome‖₂, over the joint bins of p and prev.
+
+    This is a score. No calibrator is trained on it.
+    """
+    p, y, prev = _checked_rows(p, y, prev)
     return _binned_loss(p, y, _cells(p, prev, bins))
 
 
@@ -65,6 +68,7 @@ _BATCH = 256
 class MLP:
     """The paper's calibrator: Linear(d or 2d → 16d), GELU, Linear(→ d) on raw probabilities, fitted by cross-entropy.
 
+    The whitening, the penalty and the number of steps in fit() are our choices, and leave that model as it is.
     `actions` may name the columns of p. Labels and tables are then read by those names.
     """
 
@@ -78,7 +82,7 @@ class MLP:
         """Minimise the cross-entropy with Adam, on random batches of rows."""
         self.actions = _actions_of(p, self.actions)
         self.uses_prev = prev is not None
-        p, y, prev = _examples(p, y, prev, self.actions)
+        p, y, prev = _checked_rows(p, y, prev, self.actions)
         n, d = p.shape
         x = _side_by_side(p, prev)  # (n, d or 2d)
         outcome = _onehot(y, d)  # (n, d)
@@ -256,7 +260,7 @@ class Calibrator:
         self.actions = _actions_of(p, self.actions)
         self.uses_prev = prev is not None
         group = _groups(groups, p, prev, self.actions)
-        p, y, prev = _examples(p, y, prev, self.actions)
+        p, y, prev = _checked_rows(p, y, prev, self.actions)
         rng = np.random.default_rng(self.seed)
         rows = rng.permutation(len(p))[:_NETWORK_ROWS]
         p = p[rows]
@@ -530,7 +534,7 @@ def estimate_bias(p: Any, y: Any, prev: Any = None, *, groups: Any = None) -> Bi
     `groups` has an id for each row. Rows that share one, such as a question, are not taken to be independent.
     """
     group = _groups(groups, p, prev)
-    p, y, prev = _examples(p, y, prev)
+    p, y, prev = _checked_rows(p, y, prev)
     n, d = p.shape
     x = _side_by_side(p, prev).reshape(n, -1, d) - 1 / d  # (n, 1 or 2 regressors, d)
     outcome = _onehot(y, d) - 1 / d  # (n, d)
@@ -664,7 +668,7 @@ def _checked_forecasts(
     return forecasts.reshape(shape)
 
 
-def _examples(p: Any, y: Any, prev: Any, actions: list[str] | None = None) -> tuple[np.ndarray, np.ndarray, Any]:
+def _checked_rows(p: Any, y: Any, prev: Any, actions: list[str] | None = None) -> tuple[np.ndarray, np.ndarray, Any]:
     """p, y and prev as checked arrays, without the lost rows."""
     actions = _actions_of(p, actions)
     p, prev = _reports(p, prev, actions)

@@ -94,7 +94,10 @@ def train_rounds(fit: Callable[[Any, Any], Speaker], views: Sequence[Any], round
 
 
 def bias(confidence: float, anchoring: float = 0.0, clip: bool = True) -> Retelling:
-    """§4: raw = u + c (p − u) + λ (previous − u). The theorems are about the report with clip=False."""
+    """§4: raw = u + c (p − u) + λ (previous − u). The theorems are about the report with clip=False.
+
+    We rebuilt this formula from the paper's results, all of which follow from it.
+    """
     if not confidence > 0:
         raise ValueError(f"confidence {confidence} is not positive: use c > 0, where 1 is honest")
 
@@ -104,7 +107,8 @@ def bias(confidence: float, anchoring: float = 0.0, clip: bool = True) -> Retell
         if previous is not None:  # round 1 has no anchor
             raw += anchoring * (previous - u)
         if clip:
-            return _normalised(raw.clip(0))
+            raw = raw.clip(0)
+            raw /= raw.sum(1, keepdims=True)
         return raw
 
     return distort
@@ -115,7 +119,7 @@ def reporting(speaker: Speaker, retell: Retelling) -> Speaker:
 
     def speak(view: Any, received: Any) -> Turn:
         forecast, _ = speaker(view, received)
-        report = _retold(retell, forecast, received)
+        report = _retold(retell, forecast, received)  # retell(forecast, received), except on lost rows
         return Turn(report, report)
 
     return speak
@@ -148,18 +152,52 @@ def oracle(labels: np.ndarray, weights: np.ndarray | None = None) -> Speaker:
     labels: each world's correct action (worlds,), or a distribution over it (worlds, actions).
     weights: each world's probability, up to a factor. The speaker's batch is always the whole table.
     """
-    mass = _joint_table(labels, weights)  # (worlds, actions): P(world, action)
+    chances, weights = _checked_table(labels, weights)  # P(action | world), and P(world)
+    mass = chances * weights[:, None]  # (worlds, actions): P(world, action)
 
     def speak(view: np.ndarray, received: Any) -> Turn:
         if len(view) != len(mass):
             raise ValueError(f"the oracle got {len(view)} views: give one for each of its {len(mass)} worlds")
-        cell = partition(view, *_messages(received))  # worlds that the speaker cannot tell apart
-        joint = _sum_by(cell, mass)  # (cells, actions): P(cell, action)
-        posterior = joint / joint.sum(1, keepdims=True)  # Bayes' rule: P(action | cell)
-        forecast = _with_exact_ties(posterior)[cell]  # (worlds, actions)
+        group = partition(view, *_messages(received))  # worlds that the speaker cannot tell apart
+        joint = _sum_by(group, mass)  # (groups, actions): P(group, action)
+        posterior = joint / joint.sum(1, keepdims=True)  # Bayes' rule: P(action | group)
+        posterior = _with_exact_ties(posterior)  # this changes nothing but rounding errors
+        forecast = posterior[group]  # (worlds, actions)
         return Turn(forecast, forecast)
 
     return speak
+
+
+def partition(*tables: np.ndarray) -> np.ndarray:
+    """Number the worlds from 0, so that two share a number when their rows agree in every table."""
+    group = np.zeros(len(tables[0]), np.int64)
+    groups = 1  # a bound on the numbers so far
+    for table in tables:
+        for column in np.atleast_2d(np.transpose(table)):
+            rank, values = _ranks(column)  # 0 for the column's least value, 1 for the next, and so on
+            if groups * len(values) >= 2**63:  # renumber before the numbers overflow
+                group, _ = _ranks(group)
+                groups = len(group)
+            group = group * len(values) + rank  # the column becomes one more digit of the number
+            groups *= len(values)
+    group, _ = _ranks(group)
+    return group
+
+
+def _sum_by(group: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The sum of the rows in each group. reduceat adds pairwise, so a million rows stay within RESOLUTION."""
+    sizes = np.bincount(group)
+    starts = sizes.cumsum() - sizes
+    return np.add.reduceat(rows[group.argsort(kind="stable")], starts)
+
+
+def _messages(received: Any) -> tuple[Any, ...]:
+    """What was received as a tuple: no message, one, or a history."""
+    if received is None:
+        return ()
+    if isinstance(received, tuple):
+        return received
+    return (received,)
 
 
 # ---- Ours: scores and intervals, and one more distortion ----
@@ -209,7 +247,7 @@ def rounding(decimals: int) -> Retelling:
     def distort(p: np.ndarray, previous: np.ndarray | None) -> np.ndarray:
         rounded = p.astype(float).round(decimals)
         rounded[~rounded.any(1)] = 1
-        return _normalised(rounded)
+        return rounded / rounded.sum(1, keepdims=True)
 
     return distort
 
@@ -218,10 +256,6 @@ def rounding(decimals: int) -> Retelling:
 
 RESOLUTION = 1e-13  # to the oracle, numbers closer than this differ by rounding alone
 MAX_TABLE = 2**23  # worlds × actions. At this size a conversation of 22 rounds holds about 2 GB.
-
-
-def _normalised(weights: np.ndarray) -> np.ndarray:
-    return weights / weights.sum(1, keepdims=True)
 
 
 def _lost(forecast: np.ndarray) -> np.ndarray:
@@ -252,8 +286,8 @@ def _action_numbers(labels: Any, rows: int, actions: int) -> np.ndarray:
     return labels.astype(int)
 
 
-def _joint_table(labels: Any, weights: Any) -> np.ndarray:
-    """(worlds, actions): the mass of each world and action, up to a factor."""
+def _checked_table(labels: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Each world's distribution over the actions, (worlds, actions), and its weight, (worlds,)."""
     labels = np.asarray(labels)
     worlds = len(labels)
     is_distribution = labels.ndim == 2 and labels.shape[1] > 1
@@ -269,39 +303,7 @@ def _joint_table(labels: Any, weights: Any) -> np.ndarray:
     weights = np.ones(worlds) if weights is None else np.asarray(weights, float)
     if weights.shape != (worlds,) or not (np.isfinite(weights) & (weights > 0)).all():
         raise ValueError(f"give one positive weight for each of the {worlds} worlds, and leave out impossible worlds")
-    return labels * weights[:, None]
-
-
-def _messages(received: Any) -> tuple[Any, ...]:
-    """What was received as a tuple: no message, one, or a history."""
-    if received is None:
-        return ()
-    if isinstance(received, tuple):
-        return received
-    return (received,)
-
-
-def partition(*tables: np.ndarray) -> np.ndarray:
-    """Number the worlds from 0, so that two share a number when their rows agree in every table."""
-    cell = np.zeros(len(tables[0]), np.int64)
-    cells = 1  # a bound on the numbers so far
-    for table in tables:
-        for column in np.atleast_2d(np.transpose(table)):
-            rank, values = _ranks(column)
-            if cells * len(values) >= 2**63:  # renumber before the numbers overflow
-                cell, _ = _ranks(cell)
-                cells = len(cell)
-            cell = cell * len(values) + rank  # the column becomes one more digit of the number
-            cells *= len(values)
-    cell, _ = _ranks(cell)
-    return cell
-
-
-def _sum_by(cell: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The sum of the rows in each cell. reduceat adds pairwise, so a million rows stay within RESOLUTION."""
-    sizes = np.bincount(cell)
-    starts = sizes.cumsum() - sizes
-    return np.add.reduceat(rows[cell.argsort(kind="stable")], starts)
+    return labels, weights
 
 
 def _with_exact_ties(x: np.ndarray) -> np.ndarray:

@@ -8,8 +8,8 @@ The GPT reads a sequence of tokens, and predicts the action that comes after the
     logits  (B, actions)
 
 It is the textbook decoder: learned positions, LayerNorm before each layer, causal attention, GELU. It has
-no dropout, and no bias terms in its blocks. What we added follows it: the grid network, Muon, and a
-trainer with checkpoints and several processes.
+no dropout, and its blocks' linear layers have no bias terms. What we added follows it: the grid network,
+Muon, and a trainer with checkpoints and several processes.
 """
 
 from __future__ import annotations
@@ -40,7 +40,10 @@ class Config:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-    """softmax(q kᵀ / √d + bias) v, for q of shape (B, H, Q, d), and k and v of shape (B, H, T, d)."""
+    """softmax(q kᵀ / √d + bias) v, for q of shape (B, H, Q, d), and k and v of shape (B, H, T, d).
+
+    In the GPT, `bias` is the causal mask. It has nothing to do with §4's bias.
+    """
     if q.is_cuda:  # the same sum as one fused kernel
         return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype).contiguous().expand(*q.shape[:3], -1))
     scores = q / math.sqrt(q.shape[-1]) @ k.mT  # (B, H, Q, T): how well each query matches each key
@@ -168,6 +171,14 @@ def _batches(n: int, plan: Plan) -> Tensor:
     needed = plan.steps * plan.batch
     passes = [torch.randperm(n, generator=generator).int() for _ in range(math.ceil(needed / n))]
     return torch.cat(passes)[:needed].view(plan.steps, plan.batch)
+
+
+def _optimizers(model: CausalGPT | GridNet, plan: Plan) -> list[torch.optim.Optimizer]:
+    if plan.optimizer == "adamw":  # App. E.2
+        return [_adamw(list(model.parameters()))]
+    if plan.optimizer == "muon":  # ours
+        return _muon_and_adamw(model)
+    raise ValueError(f"optimizer {plan.optimizer!r} is unknown: use 'adamw' or 'muon'")
 
 
 def _adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -384,12 +395,8 @@ def _trapezoid(plan: Plan, step: int) -> float:
     return min(rising, 1, falling)
 
 
-def _optimizers(model: CausalGPT | GridNet, plan: Plan) -> list[torch.optim.Optimizer]:
-    """AdamW for all parameters. Or Muon for the blocks' matrices, and AdamW for the rest."""
-    if plan.optimizer == "adamw":
-        return [_adamw(list(model.parameters()))]
-    if plan.optimizer != "muon":
-        raise ValueError(f"optimizer {plan.optimizer!r} is unknown: use 'adamw' or 'muon'")
+def _muon_and_adamw(model: CausalGPT | GridNet) -> list[torch.optim.Optimizer]:
+    """Muon for the blocks' matrices, and AdamW for the other parameters."""
     layers = [layer for block in (*model.blocks, model.last) for layer in block.children()]
     matrices: list[Tensor] = [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
     rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
@@ -471,7 +478,10 @@ class Trainer:
 
 
 class GPT(nn.Module, metaclass=ABCMeta):
-    """Becomes a GridNet if config.grid is set, and otherwise a CausalGPT that forecasts at the positions `at`."""
+    """For compatibility only: the paper's model is CausalGPT, at the top of this file.
+
+    This becomes a GridNet if config.grid is set, and otherwise a CausalGPT that forecasts at the positions `at`.
+    """
 
     config: Config
 

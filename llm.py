@@ -1,12 +1,12 @@
 """A chat model as an agent (§5.2, App. E.3), in the maze or in a task of your own.
 
-From the paper: the prompts, the speaker, the rare-action rule and the reading of replies. Ours: the client, which
-works with any server that has OpenAI's chat-completions route. Needs NumPy and requests alone.
+From the paper: the prompts (in our words), the speaker and the rare-action rule. Ours: the reading of replies, and
+the client, which works with any server that has OpenAI's chat-completions route. Needs NumPy and requests alone.
 
     actions    the names of the possible answers. In the maze they are MOVES.
     view       what one agent knows of one world. In the maze it is a Situation.
     forecast   (n, actions): a distribution over the actions. A row is NaN where no reply was readable.
-    protocol   what is sent on: action, prob (verbalized), sampled, full (the whole response), or solo (nothing)
+    protocol   what is sent on: action, prob (verbalized), sampled, full (the whole response), or solo (no partner)
     draw       any JSON value that tells apart independent replies to one prompt
     statement  a part of a reply that gives an answer: "Move: down", or "down: 0.7, right: 0.3"
 """
@@ -144,7 +144,7 @@ def speaker(
     _check_speaker(protocol, samples, attempts, actions, prompt)
     write = prompt or _maze_prompt(protocol, digits)
     read = read_probabilities if protocol == "prob" else read_move
-    schema = _schema(protocol, actions) if structured else None
+    schema = _schema(protocol, actions) if structured else None  # ours: the server holds its replies to JSON
     if protocol != "sampled":
         samples = 1
 
@@ -220,18 +220,6 @@ def _is_lost(message: Any) -> bool:
     return message is None or (numbers.dtype.kind == "f" and bool(np.isnan(numbers).any()))
 
 
-def _schema(protocol: str, actions: Sequence[str]) -> dict[str, Any]:
-    """The JSON schema that holds a server to a readable reply."""
-    fields: dict[str, Any] = {}
-    if protocol == "full":
-        fields["reasoning"] = {"type": "string"}
-    if protocol == "prob":
-        fields |= {action: {"type": "number"} for action in actions}
-    else:
-        fields["move"] = {"type": "string", "enum": list(actions)}
-    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
-
-
 def _check_speaker(protocol: str, samples: int, attempts: int, actions: Sequence[str], prompt: Any) -> None:
     """Refuse bad arguments before any call is paid for."""
     _check_protocol(protocol)
@@ -243,6 +231,10 @@ def _check_speaker(protocol: str, samples: int, attempts: int, actions: Sequence
     if prompt is not None and not callable(prompt):
         raise ChatError(f"the prompt {prompt!r:.60} is no function: give prompt(view, received), which returns text")
 
+
+# ======================================================================================================================
+# The paper ends here. Ours: the reading of replies, and then the HTTP client.
+# ======================================================================================================================
 
 # Reading replies. None means unreadable, and the model is asked again: there is never a guess.
 #   1. Remove the reasoning, the markup and the quotations.
@@ -286,9 +278,17 @@ def read_probabilities(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray
     return None
 
 
-# ======================================================================================================================
-# The paper ends here. Ours: the readers' four rules in detail, and then the HTTP client.
-# ======================================================================================================================
+def _schema(protocol: str, actions: Sequence[str]) -> dict[str, Any]:
+    """The JSON schema that holds a server to a readable reply."""
+    fields: dict[str, Any] = {}
+    if protocol == "full":
+        fields["reasoning"] = {"type": "string"}
+    if protocol == "prob":
+        fields |= {action: {"type": "number"} for action in actions}
+    else:
+        fields["move"] = {"type": "string", "enum": list(actions)}
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
 
 # Rule 1: plain text. To keep reading linear in time, no pattern may scan the same long stretch from many starts.
 

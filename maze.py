@@ -78,10 +78,12 @@ def views(walls: np.ndarray, owner: np.ndarray, steps: Steps, agents: int = 2) -
     owners = np.max(owner, initial=0) + 1
     if owners > agents:
         raise ValueError(f"the cells were dealt among {owners} agents, not {agents}: pass agents={owners}")
+    symbols = np.where(walls, np.int8(_WALL), np.int8(_OPEN))
     result = []
     for agent in range(agents):
-        cells = np.where(owner == agent, walls, np.int8(_HIDDEN)).reshape(len(walls), -1)  # (mazes, size²)
-        cells[:, 0] = _WALKER
+        cells = np.where(owner == agent, symbols, np.int8(_HIDDEN))
+        cells = cells.reshape(len(walls), -1)  # (mazes, size²)
+        cells[:, 0] = _WALKER  # here @ marks the start: serialise() moves it to the walker's cell
         cells[:, -1] = _GOAL
         result.append(np.column_stack([cells[steps.maze], steps.cell.astype(np.int8)]))
     return result
@@ -108,7 +110,8 @@ def serialise(view: np.ndarray, message: np.ndarray | None, digits: int = 4) -> 
     text = [cells]
     if message is not None:
         for p in np.transpose(message):
-            number = np.minimum((p.astype(float) * 10**digits).round(), 10**digits - 1)  # 1.00 is written as .99
+            number = (p.astype(float) * 10**digits).round()
+            number = np.minimum(number, 10**digits - 1)  # 1.00 is written as .99
             text.append(CHARACTERS.index("0") + _digits(number, digits))
     text.append(np.full(len(view), CHARACTERS.index("="), np.int8))
     return np.column_stack(text)

@@ -1,6 +1,6 @@
 """The warm-up (App. B) and chained parity (§3, App. C and D): worlds, views and closed forms. Needs NumPy alone.
 
-    bits    (worlds, K) fair signs b_j. Of N agents, agent (j − 1) mod N sees b_j.
+    bits    (worlds, K) fair signs b_j, or as a plain number, K. Of N agents, agent (j − 1) mod N sees b_j.
     S_j     the product b_1 ⋯ b_j
     alphas  (K,) the weights α_j: positive, with a sum below 1/2
     p*      P(y = 1 | b) = 1/2 + Σ α_j S_j
@@ -20,7 +20,7 @@ _TIE = 1e-13
 
 
 def warm_up(epsilon: float = 0.05) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
-    """App. B as (views, labels, weights): the second action is right in one state, of mass 1/4 − ε."""
+    """App. B as (views, labels, weights). In our table the second action is right in one state, of mass 1/4 − ε."""
     if not 0 < epsilon < 0.25:
         raise ValueError(f"epsilon {epsilon} is out of range: the warm-up needs 0 < epsilon < 0.25")
     alice = np.array([0, 0, 1, 1])
@@ -33,7 +33,7 @@ def warm_up(epsilon: float = 0.05) -> tuple[list[np.ndarray], np.ndarray, np.nda
 
 
 def halving(bits: int) -> np.ndarray:
-    """Weights that halve, and so meet Assumption 3.1, with App. E.1's sum of 0.49."""
+    """Our choice of weights: they halve, and so meet Assumption 3.1, with App. E.1's sum of 0.49."""
     alphas = 0.5 ** np.arange(bits)
     return 0.49 * alphas / alphas.sum()
 
@@ -107,7 +107,7 @@ def excess_loss(alphas: np.ndarray, k: int) -> float:
 
 
 def tokens(view: np.ndarray, received: np.ndarray | None, digits: int = 2) -> np.ndarray:
-    """What Figure 3's GPT reads: the speaker's bits as 0 and 1, then the decimals of the p that it received."""
+    """Our text for Figure 3's GPT: the speaker's bits as 0 and 1, then the decimals of the p that it received."""
     p = np.full(len(view), 0.5) if received is None else received[:, 1].astype(float)
     # Cut, not rounded: halving weights give p_1 = 0.745, and a model's noise would decide between 74 and 75.
     number = (p * 10**digits).clip(0, 10**digits - 1).astype(int)

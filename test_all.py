@@ -2402,7 +2402,7 @@ class TestExamples:
         assert re.search(rf"""["/]{path.stem}(\.py)?\"""", Path(__file__).read_text("utf-8"))
 
     def test_the_walkthrough_shows_all_three_arms(self):
-        success = example("walkthrough")["main"](training_steps=150, mazes=300)
+        success = example("walkthrough")["main"](updates=150, mazes=300)
         assert success["honest"][-1] > success["honest"][0] + 0.15
         assert success["calibrated"][-1] > success["biased"][-1] + 0.1
 

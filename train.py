@@ -2,7 +2,7 @@
 Start with: python train.py maze --protocol prob --calibrate conv
 """
 
-# This file holds the commands and their flags. The method is in experiments/, where mazes.py is the place to start.
+# This file holds the commands and their flags. The experiments are in experiments/: start with mazes.py.
 # Each command imports its own script, so that --help and usage errors do not wait for NumPy or torch.
 
 from __future__ import annotations
@@ -204,7 +204,8 @@ class _Default:
         return self.value
 
     def __str__(self) -> str:
-        others = ", ".join(f"{preset} {_shown(value)}" for preset, value in self.presets.items())
+        names = {"text": "with --encoding text"}
+        others = ", ".join(f"{names.get(name, name)} {_shown(value)}" for name, value in self.presets.items())
         return f"{_shown(self.value)}; {others}" if others else _shown(self.value)
 
 
@@ -261,7 +262,7 @@ def _trained_maze_flags(add: Any, n_calibrate: int, n_test: int) -> None:
     add("--expansion", type=_int(1, 16), default=_Default(4, faithful=2), help="GPT: its MLP's width, over --width")
     add("--embedding-scale", type=_float(1e-3, 10), default=0.3, help="GPT: the embeddings' size at the start")
     add("--walker", choices=["symbol", "coordinates"], default="symbol",
-        help="GPT: the walker is an @ in the grid, as in the paper, or two digits, as in version 1.0")
+        help="GPT: the walker is an @ in the grid, as in the paper, or two digits, as in collabgap 1.0")
     add("--message-floor", type=_float(1e-9, 1), default=0.02,
         help="grid network: it reads log(message + this), so that far smaller differences do not count")
 

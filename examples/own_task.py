@@ -30,7 +30,8 @@ def tokens(view: np.ndarray, received: np.ndarray | None) -> np.ndarray:
     if received is None:
         return view
     percent = (100 * received).astype(int).clip(max=99)
-    return np.column_stack([view, percent // 10, percent % 10])
+    digits = np.stack([percent // 10, percent % 10], axis=2)  # (n, actions, 2)
+    return np.column_stack([view, digits.reshape(len(view), -1)])
 
 
 def train(protocol: str, steps: int) -> list[collabgap.Speaker]:

@@ -2,8 +2,11 @@
 
     python examples/walkthrough.py
 
-Two agents each see half of a maze, and talk in turns about the next move. The mazes are 4 × 4 and the GPT is tiny,
-and it is trained with Muon (gpt.Plan's default), where the paper has 6 × 6 mazes, AdamW and hours on a GPU.
+Two agents each see half of a maze, and talk in turns about the next move. They do so honestly, then with a bias,
+then with the bias repaired. own_task.py makes the paper's other comparison: probabilities against actions.
+
+The paper has 6 × 6 mazes and hours on a GPU. Here the GPT is tiny, and the mazes are 4 × 4. Those are so few that
+most test mazes also occur in training, though with their cells dealt differently.
 """
 
 import sys
@@ -32,7 +35,7 @@ def draw(n: int, seed: int) -> tuple[list[np.ndarray], maze.Steps]:
     return maze.views(walls, owner, steps), steps
 
 
-def main(training_steps: int = 1000, mazes: int = 2000) -> dict[str, list[float]]:
+def main(updates: int = 1000, mazes: int = 2000) -> dict[str, list[float]]:
     training_views, training = draw(5 * mazes, seed=0)
     calibration_views, calibration = draw(mazes, seed=1)
     test_views, test = draw(mazes, seed=2)
@@ -45,7 +48,8 @@ def main(training_steps: int = 1000, mazes: int = 2000) -> dict[str, list[float]
 
         length = tokens.shape[1]
         config = gpt.Config(len(maze.CHARACTERS), length, actions=4, width=32, layers=3, heads=2, embedding_scale=0.3)
-        model = gpt.fit(config, tokens, training.move, gpt.Plan(training_steps, batch=64, rate=0.01))
+        plan = gpt.Plan(updates, batch=64, rate=0.01, optimizer="muon")  # the paper's "adamw" needs more updates
+        model = gpt.fit(config, tokens, training.move, plan)
 
         def speak(view: np.ndarray, received: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
             forecast = model.forecast(maze.serialise(view, received, DIGITS)).numpy()  # (steps, 4)

@@ -74,6 +74,6 @@ def uniform(view: np.ndarray) -> np.ndarray:
 
 
 def text_with_coordinates(view: np.ndarray, received: np.ndarray | None, digits: int) -> np.ndarray:
-    """The text that version 1.0's models read."""
+    """The text that collabgap 1.0's models read."""
     message = uniform(view) if received is None else received.astype(np.float32)
     return maze.text_tokens(view, message, digits)

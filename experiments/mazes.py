@@ -1,4 +1,7 @@
-"""§5.1 and Figures 4 and 5: trained agents talk about mazes, honestly, with a bias, and with the bias repaired."""
+"""§5.1 and Figures 4 and 5: trained agents talk about mazes, honestly, with a bias, and with the bias repaired.
+
+Start at play(). Its agents come from train_agents(), with the learner of maze_networks.py and networks.py.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,7 @@ def play(args: Namespace, seed: int, test: Mazes) -> Played:
     played: Played = {}
     if "oracle" in args.model:
         played |= maze_oracle.play(test, args.protocol, args.rounds, args.wall_density)
-    if "gpt" not in args.model:
+    if "gpt" not in args.model:  # --model gpt stands for either trained network, and --encoding says which
         return played
 
     source = MazeSource(args.size, args.wall_density, args.agents, seed)

@@ -1,6 +1,7 @@
 """A trained network as a speaker (§5.1), with progress, checkpoints and a kept file for each round.
 
-This is gpt.fit() with the comforts of a long run. examples/walkthrough.py does the same without them.
+It trains with gpt.Trainer, which is gpt.fit()'s loop a step at a time. With --favour-hard, which is ours, it also draws
+hard examples more often, and weighs them less. examples/walkthrough.py shows the method without any of this.
 """
 
 from __future__ import annotations
@@ -74,7 +75,7 @@ class Learner:
     def pools(self, rounds: int) -> list[tuple[int, int]]:
         """The training pools, each as (its number, the last round that it serves).
 
-        A pool that is seen about once is not memorised, so it serves every round. One that is seen many
+        A pool that is seen once on average is not memorised, so it serves every round. One that is seen many
         times is replaced after each round, because the messages about it would be too good.
         """
         if self.passes <= 1:
@@ -179,8 +180,10 @@ def favouring_hard(examples: gpt.Examples, p_correct: torch.Tensor, n: int) -> g
     chance = missed.sqrt().double() + 0.05
     evenly_spaced = (torch.arange(n).double() + 0.5) / n * chance.sum()
     drawn = torch.searchsorted(chance.cumsum(0), evenly_spaced)  # systematic sampling
-    importance = (chance.mean() / chance).float()
-    weight = (examples.weight.movedim(0, -1) * importance).movedim(-1, 0)
+    importance = (chance.mean() / chance).float()  # (sequences,)
+    if examples.weight.ndim == 2:  # the grid network makes several forecasts a sequence
+        importance = importance[:, None]
+    weight = examples.weight * importance
     return gpt.Examples(tuple(x[drawn] for x in examples.inputs), examples.target[drawn], weight[drawn])
 
 

@@ -11,6 +11,7 @@ from experiments.rows import Row, curves, spread
 
 NETWORKS = {"text": "the paper's causal GPT", "fast": "our grid network"}  # by --encoding
 REPAIRS = {"conv": "conversation calibration", "self": "self-calibration", "rare": "the rare-action rule"}
+LEGEND = "An arm is one way to talk. The floor is the loss that perfect calibration would show by chance."
 
 
 def seeds(numbers: Sequence[int]) -> str:
@@ -30,7 +31,8 @@ def success_table(rows: list[Row]) -> str:
                 loss = f"{row['calibration_loss']:.3f} ({row['calibration_floor']:.3f})"
             lines.append([name, row["round"], success, report.bar(row["success"]), loss])
         lines.append([])
-    return report.table(["arm", "round", f"success [{spread(rows)}]", "", "calibration loss (floor)"], lines)
+    table = report.table(["arm", "round", f"success [{spread(rows)}]", "", "calibration loss (floor)"], lines)
+    return f"{LEGEND}\n\n{table}"
 
 
 def summary(rows: list[Row], won_back: list[Row]) -> str:
