@@ -195,20 +195,21 @@ def sweep(figure: Figure, rows: list[Row], config: dict[str, Any]) -> None:
 
 
 def reliability(figure: Figure, rows: list[Row], config: dict[str, Any]) -> None:
-    """The last round, before and after each repair, split by what the previous message said.
+    """The first reply, before and after each repair, split by what the previous message said.
 
     Self-calibration is right on average. Only conversation calibration is right for both parts.
+    Later rounds show little: by then nearly every report is close to 0 or 1, and the bins between are almost empty.
     """
     scored = [row for row in rows if row.get("reliability") and row.get("seed") == rows[0].get("seed")]
-    last_round = max(row["round"] for row in scored)
-    last = [row for row in scored if row["round"] == last_round]
-    if "model" in last[0]:  # of several distortions, the most anchored one that was repaired
-        chosen = Arm.of(max(last, key=lambda row: (row["calibrate"] != "none", row["anchoring"])))
-        last = [row for row in last if Arm.of(row).uncalibrated == chosen.uncalibrated]
-    figure.set_size_inches(1 + 3.4 * len(last), 4.6)
-    figure.suptitle(f"Round {last_round}: is a report right, whatever the previous message said?")
-    all_axes = figure.subplots(1, len(last), sharey=True, squeeze=False)[0]
-    for axes, row in zip(all_axes, last, strict=True):
+    first_reply = min((row["round"] for row in scored if row["round"] > 1), default=1)
+    shown = [row for row in scored if row["round"] == first_reply]
+    if "model" in shown[0]:  # of several distortions, the most anchored one that was repaired
+        chosen = Arm.of(max(shown, key=lambda row: (row["calibrate"] != "none", row["anchoring"])))
+        shown = [row for row in shown if Arm.of(row).uncalibrated == chosen.uncalibrated]
+    figure.set_size_inches(1 + 3.4 * len(shown), 4.8)
+    figure.suptitle(f"Round {first_reply}: is a report right, whatever the previous message said?")
+    all_axes = figure.subplots(1, len(shown), sharey=True, squeeze=False)[0]
+    for axes, row in zip(all_axes, shown, strict=True):
         axes.plot([0, 1], [0, 1], color="0.8")
         for part, (label, look) in parts(row).items():
             if points := [point[:2] for point in row["reliability"][part] if point[2] >= 10]:
