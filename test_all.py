@@ -2212,6 +2212,7 @@ class TestOwnData:
             write_log("NEW.csv", *live_conversation(800, deployed, calibrators))
             out = cli(re.search(r"python train.py (calibrate NEW.csv .*)", out)[1] + " --folds 2")
             assert "looks uncalibrated" not in out
+        assert "nothing more to fit" in out
         looped = calibrate.load("runs/calibrate/deploy.json")
         assert len(looped) == 3
         assert final_loss(looped) < min(final_loss([]), final_loss(from_one_log)) - 0.1
@@ -2220,7 +2221,11 @@ class TestOwnData:
         write_log("raw.csv", *live_conversation(400, 0))
         cli("calibrate raw.csv --folds 2")
         assert "has no round 4" in cli("calibrate raw.csv --extend runs/calibrate/calibrators.json", 2)
-        assert "looks uncalibrated" in cli("calibrate raw.csv --extend runs/calibrate/deploy.json --folds 2")
+        out = cli("calibrate raw.csv --extend runs/calibrate/deploy.json --folds 2")
+        assert "looks uncalibrated" in out
+        assert "Safe to deploy" not in out
+        assert len(calibrate.load("runs/calibrate/deploy.json")) == 1
+        assert len(calibrate.load("runs/calibrate/doubtful.json")) == 2
 
     def test_copies_of_a_question_are_not_new_evidence(self, cli):
         p, _, y = bayes_forecasts(60)

@@ -85,7 +85,11 @@ def fit_rounds(args: Namespace, log: Transcript, results: Results) -> None:
 
     # A calibrator holds only if its speaker will hear what it heard in this log. Deploying the first new
     # one changes what the later speakers hear.
-    for path, content in [(written, calibrators), (deployable, calibrators[:first])]:
+    files = {written: calibrators, deployable: calibrators[:first]}
+    if results.get("log_looks_raw"):  # what is deployed must not be replaced by a fit on the wrong log
+        written = deployable = check_output(args, Path(args.out, "doubtful.json"))
+        files = {written: calibrators}
+    for path, content in files.items():
         with output.replacing(path) as draft:
             calibrate.save(draft, content)
     results |= {"written": str(written), "deploy": str(deployable), "deployable": first, "fitted": len(calibrators)}
@@ -259,12 +263,13 @@ def verdict(difference: Row, groups: int) -> str:
 def next_steps(args: Namespace, results: Results) -> list[str]:
     """What was written, what may be deployed, and the command for the next round."""
     safe = results["deployable"]
-    lines = []
     if results.get("log_looks_raw"):
-        lines.append(
-            f"Warning: round {safe - 1} of this log looks uncalibrated. --extend needs a log made with {args.extend}"
-            " deployed, whose p_ columns hold what was sent."
-        )
+        return [
+            f"Warning: round {safe - 1} of this log looks uncalibrated, so {args.extend} was not extended.",
+            "Log again with that file deployed, and with what was sent in the p_ columns.",
+            f"If this log was made so, deploy {results['deploy']}, which holds rounds 1 to {safe}.",
+        ]
+    lines = []
     if not args.extend and results["fitted"] < results["rounds"]:
         lines.append(f"Round {results['fitted'] + 1} has too few labelled rows: it and any later ones are left out.")
     rounds = "round 1" if safe == 1 else f"rounds 1 to {safe}"
@@ -283,4 +288,6 @@ def next_steps(args: Namespace, results: Results) -> list[str]:
             command += ["--calibrator", "paper"]
         lines += [f"To fit round {safe + 1}, deploy it, log what is sent as NEW.csv, and run:"]
         lines += [report.printable(f"    {shlex.join(command)}")]
+    else:
+        lines.append("It covers every round of this log, so there is nothing more to fit.")
     return lines
