@@ -34,7 +34,7 @@ class Config:
     layers: int = 4
     heads: int = 4
     grid: int = 0  # the grid network alone: the side of its square
-    message_floor: float = 1e-6  # the grid network alone: see GridNet
+    message_floor: float = 1e-6  # the grid network alone. Give it 0.02: see GridNet
     expansion: int = 4  # a block's MLP is this many times as wide as x
     embedding_scale: float = 1.0  # the standard deviation of the embeddings at the start
 

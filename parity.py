@@ -32,12 +32,6 @@ def warm_up(epsilon: float = 0.05) -> tuple[list[np.ndarray], np.ndarray, np.nda
 # Chained parity (§3)
 
 
-def halving(bits: int) -> np.ndarray:
-    """Our choice of weights: they halve, and so meet Assumption 3.1, with App. E.1's sum of 0.49."""
-    alphas = 0.5 ** np.arange(bits)
-    return 0.49 * alphas / alphas.sum()
-
-
 def check(alphas: np.ndarray) -> None:
     """Refuse weights for which p* is not a probability."""
     for alpha in alphas:
@@ -106,15 +100,6 @@ def excess_loss(alphas: np.ndarray, k: int) -> float:
     return float(np.sum(np.square(alphas[k:])))
 
 
-def tokens(view: np.ndarray, received: np.ndarray | None, digits: int = 2) -> np.ndarray:
-    """Our text for Figure 3's GPT: the speaker's bits as 0 and 1, then the decimals of the p that it received."""
-    p = np.full(len(view), 0.5) if received is None else received[:, 1].astype(float)
-    # Cut, not rounded: halving weights give p_1 = 0.745, and a model's noise would decide between 74 and 75.
-    number = (p * 10**digits).clip(0, 10**digits - 1).astype(int)
-    decimals = [number // 10**power % 10 for power in reversed(range(digits))]
-    return np.column_stack([view > 0, *decimals]).astype(np.uint8)
-
-
 # App. D's receiver takes a report for honest, and snaps it to the nearest message that honesty allows.
 
 
@@ -155,3 +140,21 @@ def snapping_penalty(alphas: np.ndarray, confidence: float, anchoring: float) ->
     if margin < 0:
         return 0.0
     return float(2 * alphas[1] ** 2)
+
+
+# ---- Ours: the default weights, and the text for Figure 3's GPT ----
+
+
+def halving(bits: int) -> np.ndarray:
+    """Weights that halve, and so meet Assumption 3.1, with App. E.1's sum of 0.49."""
+    alphas = 0.5 ** np.arange(bits)
+    return 0.49 * alphas / alphas.sum()
+
+
+def tokens(view: np.ndarray, received: np.ndarray | None, digits: int = 2) -> np.ndarray:
+    """The speaker's bits as 0 and 1, then the decimals of the p that it received."""
+    p = np.full(len(view), 0.5) if received is None else received[:, 1].astype(float)
+    # Cut, not rounded: halving weights give p_1 = 0.745, and a model's noise would decide between 74 and 75.
+    number = (p * 10**digits).clip(0, 10**digits - 1).astype(int)
+    decimals = [number // 10**power % 10 for power in reversed(range(digits))]
+    return np.column_stack([view > 0, *decimals]).astype(np.uint8)

@@ -34,7 +34,7 @@ def _maze(args: Namespace) -> None:
     maze --protocol prob --calibrate conv --preset faithful                the same on the paper's GPT
     maze --protocol prob action --calibrate self conv --anchoring 0 0.5    Figures 4 and 5
 
-    Trained rounds are kept in --out, so another bias takes seconds, and a stopped run goes on.
+    Trained rounds are kept in --out, so another bias needs no training, and a stopped run goes on.
     """
     from experiments import mazes
 

@@ -48,7 +48,7 @@ def main(updates: int = 1000, mazes: int = 2000) -> dict[str, list[float]]:
 
         length = tokens.shape[1]
         config = gpt.Config(len(maze.CHARACTERS), length, actions=4, width=32, layers=3, heads=2, embedding_scale=0.3)
-        plan = gpt.Plan(updates, batch=64, rate=0.01, optimizer="muon")  # the paper's "adamw" needs more updates
+        plan = gpt.Plan(updates, batch=64, rate=0.01, optimizer="muon")  # Muon is ours: "adamw" needs more updates
         model = gpt.fit(config, tokens, training.move, plan)
 
         def speak(view: np.ndarray, received: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -59,7 +59,8 @@ def main(updates: int = 1000, mazes: int = 2000) -> dict[str, list[float]]:
 
     def fit_mlp(reports: np.ndarray, previous: np.ndarray | None) -> collabgap.Retelling:
         """§4, App. E.3: conversation calibration learns the correct move from a report and the message before it."""
-        return calibrate.MLP().fit(reports, calibration.move, previous).predict
+        mlp = calibrate.MLP().fit(reports, calibration.move, previous)
+        return mlp.predict  # a Retelling: (report, previous message) -> what is sent in the report's place
 
     # §5.1: each round's GPT is trained on the honest messages of the round before, and then frozen.
     honest = collabgap.train_rounds(fit_gpt, training_views, ROUNDS)
@@ -75,7 +76,8 @@ def main(updates: int = 1000, mazes: int = 2000) -> dict[str, list[float]]:
     for name, speakers in {"honest": honest, "biased": biased, "calibrated": calibrated}.items():
         turns = collabgap.converse(speakers, test_views)  # §2
         success = [maze.success(turn.forecast, test).mean() for turn in turns]  # §5.1: every move must be right
-        loss = calibrate.calibration_loss(turns[-1].forecast, test.move, turns[-2].message)  # App. E.3.2
+        received = turns[-2].message  # what the last speaker heard
+        loss = calibrate.calibration_loss(turns[-1].forecast, test.move, received)  # App. E.3.2
         print(f"{name:<12}{'  '.join(f'{share:.3f}' for share in success):<32}{loss:.3f}")
         results[name] = success
     return results

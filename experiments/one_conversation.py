@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -36,6 +37,8 @@ class Conversation:
 
 def show(args: Namespace, run: Namespace) -> None:
     """`args` are the flags of show, and `run` those of the finished run. Its first seed is shown."""
+    if args.case != "any" and not args.step:
+        pairs([Arm.of(row) for row in report.load(args.out)["rows"]], args.case)  # refuses before any playing
     seed = run.seed[0]
     script = chat_models if run.command == "llm" else mazes
     test = script.test_set(run, seed)
@@ -108,15 +111,15 @@ def most_telling(played: Played, test: Mazes, candidates: np.ndarray, case: str)
     raise InputError(f"no step here is right with {better} and wrong with {worse}: try more mazes, or --case any")
 
 
-def pairs(played: Played, case: str) -> list[tuple[Arm, Arm]]:
+def pairs(arms: Collection[Arm], case: str) -> list[tuple[Arm, Arm]]:
     """The arms that the case compares, each as (better, worse), with conversation calibration first."""
     if case == "gap":
-        found = [(arm, Arm(arm.model, "action")) for arm in played if arm == Arm(arm.model, "prob")]
+        found = [(arm, Arm(arm.model, "action")) for arm in arms if arm == Arm(arm.model, "prob")]
         needs = "--protocol prob action"
     else:
-        found = [(arm, arm.uncalibrated) for arm in played if arm.calibrate != "none"]
+        found = [(arm, arm.uncalibrated) for arm in arms if arm.calibrate != "none"]
         needs = "--calibrate conv"
-    found = [(better, worse) for better, worse in found if worse in played]
+    found = [(better, worse) for better, worse in found if worse in arms]
     if not found:
         raise InputError(f"--case {case} needs other arms than this run has: run the experiment with {needs}")
     return sorted(found, key=lambda pair: pair[0].calibrate != "conv")
