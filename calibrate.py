@@ -1,4 +1,4 @@
-"""Measuring and repairing the reports in a conversation (§4, App. E.3). Needs NumPy alone.
+"""Measuring and repairing the reports in a conversation (§4, App. E.3). Copy the file whole: it needs NumPy alone.
 
 From the paper:  calibration_loss (App. E.3.2), and MLP, the calibrator of §5.2.
 Ours, after it:  the tuned Calibrator, the loss's noise floor, the estimate of c and λ, and files.
@@ -6,7 +6,7 @@ Ours, after it:  the tuned Calibrator, the loss's noise floor, the estimate of c
     n, d  the number of rows, and of actions
     p     (n, d): the speaker's reports, as a list, an array, a tensor or a table with named columns
     prev  (n, d): the message that the speaker had received, or None
-    y     (n,): the correct action's index, or its name where the actions have names
+    y     (n,): the correct action's position, or its name where the actions have names
     u     the uniform forecast, 1 / d
 
 Fitted with prev, a calibrator is the paper's conversation calibration. Without it, it is self-calibration.
@@ -19,6 +19,7 @@ import json
 import math
 import os
 import reprlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,8 +48,8 @@ def _binned_loss(p: np.ndarray, y: np.ndarray, cell: np.ndarray) -> float:
 
 def _cells(p: np.ndarray, prev: np.ndarray | None, bins: int) -> np.ndarray:
     """Each row's cell, numbered from 0. Rows share a cell if all their probabilities fall in the same bins."""
-    if not 1 <= bins <= 10_000:
-        raise ValueError(f"{bins} bins is out of range: use 1 to 10,000")
+    if bins not in range(1, 10_001):
+        raise ValueError(f"{bins} bins is out of range: use a whole number from 1 to 10,000")
     nudge = 1e-7 * max(bins, 10)  # 0.7 is stored a little below 0.7, and still belongs to the bin that starts there
     cell = np.zeros(len(p), np.int64)
     for column in _side_by_side(p, prev).T:
@@ -80,9 +81,10 @@ class MLP:
 
     def fit(self, p: Any, y: Any, prev: Any = None) -> Self:
         """Minimise the cross-entropy with Adam, on random batches of rows."""
-        self.actions = _actions_of(p, self.actions)
+        actions = _actions_of(p, self.actions)
+        p, y, prev = _checked_rows(p, y, prev, actions)
+        self.actions = actions
         self.uses_prev = prev is not None
-        p, y, prev = _checked_rows(p, y, prev, self.actions)
         n, d = p.shape
         x = _side_by_side(p, prev)  # (n, d or 2d)
         outcome = _onehot(y, d)  # (n, d)
@@ -110,7 +112,7 @@ class MLP:
         return self
 
     def predict(self, p: Any, prev: Any = None) -> np.ndarray:
-        """The calibrated forecasts, (n, d). A single report, of shape (d,), gives a single forecast."""
+        """The calibrated forecasts (n, d), in the order of self.actions. One report (d,) gives one forecast."""
 
         def forecast(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
             return _softmax(_forward(self._weights, _side_by_side(p, prev)).logits)
@@ -225,10 +227,6 @@ def _renumbered(ids: np.ndarray) -> np.ndarray:
     return np.unique(ids, return_inverse=True)[1]
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# The paper's part ends here. Everything below is ours.
-# ----------------------------------------------------------------------------------------------------------------------
-
 # Ours: the tuned calibrator
 
 _NETWORK_ROWS = 200_000  # more rows would only add time
@@ -257,10 +255,11 @@ class Calibrator:
 
     def fit(self, p: Any, y: Any, prev: Any = None, *, groups: Any = None) -> Self:
         """`groups` has an id for each row. Rows that share one, such as a question, are not taken to be independent."""
-        self.actions = _actions_of(p, self.actions)
+        actions = _actions_of(p, self.actions)
+        group = _groups(groups, p, prev, actions)
+        p, y, prev = _checked_rows(p, y, prev, actions)
+        self.actions = actions
         self.uses_prev = prev is not None
-        group = _groups(groups, p, prev, self.actions)
-        p, y, prev = _checked_rows(p, y, prev, self.actions)
         rng = np.random.default_rng(self.seed)
         rows = rng.permutation(len(p))[:_NETWORK_ROWS]
         p = p[rows]
@@ -278,7 +277,7 @@ class Calibrator:
         return self
 
     def predict(self, p: Any, prev: Any = None) -> np.ndarray:
-        """The calibrated forecasts, (n, d). A single report, of shape (d,), gives a single forecast."""
+        """The calibrated forecasts (n, d), in the order of self.actions. One report (d,) gives one forecast."""
         weights = self._weights
 
         def forecast(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
@@ -297,6 +296,20 @@ class Calibrator:
         if len(calibrators) != 1:
             raise FileError(f"{path} holds {len(calibrators)} calibrators: read them with calibrate.load()")
         return calibrators[0]
+
+
+def _identity(actions: list[str], uses_prev: bool) -> Calibrator:
+    """A calibrator that passes reports on as they are: a map that changes nothing, and a network of zeros."""
+    calibrator = Calibrator(actions=actions)
+    calibrator.uses_prev = uses_prev
+    d = len(actions)
+    theta = np.zeros((1, _INTERCEPTS + d))
+    theta[0, _ZERO_VALUE] = -50  # a reported zero stays zero
+    features = (5 if uses_prev else 3) * d
+    network = {"w1": np.zeros((features, 1)), "b1": np.zeros(1), "w2": np.zeros((1, d)), "b2": np.zeros(d)}
+    calibrator._weights = {"knobs": theta, "shares": np.ones(1)} | network
+    calibrator._weights |= {"centre": np.zeros(features), "scale": np.ones(features)}
+    return calibrator
 
 
 def _features(p: np.ndarray, prev: np.ndarray | None, mapped: np.ndarray) -> np.ndarray:
@@ -496,9 +509,9 @@ def _derivatives(
 def calibration_floor(p: Any, prev: Any = None, bins: int = 10, rng: np.random.Generator | int | None = 0) -> float:
     """The loss that perfect calibration would show on this sample: outcomes are redrawn from p itself."""
     p, prev = _reports(p, prev)
-    kept = _kept(p, prev)
-    p = p[kept]
-    cell = _cells(p, _take(prev, kept), bins)
+    valid = _valid_rows(p, prev)
+    p = p[valid]
+    cell = _cells(p, _take(prev, valid), bins)
     rng = np.random.default_rng(rng)
     thresholds = p.cumsum(1)[:, :-1]
     losses = []
@@ -585,24 +598,29 @@ class FileError(ValueError):
 
 def save(path: str | Path, calibrators: Sequence[MLP | Calibrator]) -> None:
     """Write fitted calibrators, such as one for each round, to one JSON file."""
-    entries = []
-    for calibrator in calibrators:
-        if not calibrator._weights:
-            raise ValueError("a calibrator is not fitted: call fit() before saving")
-        # The format gives every network a centre and a scale for its inputs. The paper's MLP reads them as they are.
-        weights = {"centre": 0.0, "scale": 1.0} | {name: w.tolist() for name, w in calibrator._weights.items()}
-        entries.append(
-            {
-                "plain": isinstance(calibrator, MLP),
-                "seed": calibrator.seed,
-                "actions": calibrator.actions,
-                "uses_prev": calibrator.uses_prev,
-                "weights": weights,
-            }
-        )
+    entries = [_entry(calibrator) for calibrator in calibrators]
     draft = Path(f"{path}.{os.getpid()}.tmp")  # an interrupted write leaves the old file whole
-    draft.write_text(json.dumps({"format": _FORMAT, "calibrators": entries}), "utf-8")
-    draft.replace(path)
+    try:
+        draft.write_text(json.dumps({"format": _FORMAT, "calibrators": entries}), "utf-8")
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _entry(calibrator: MLP | Calibrator) -> dict[str, Any]:
+    if not calibrator._weights:
+        raise ValueError("a calibrator is not fitted: call fit() before saving")
+    # The format gives every network a centre and a scale for its inputs. The paper's MLP reads them as they are.
+    weights = {"centre": 0.0, "scale": 1.0} | {name: w.tolist() for name, w in calibrator._weights.items()}
+    return {
+        "plain": isinstance(calibrator, MLP),
+        "seed": calibrator.seed,
+        "actions": calibrator.actions,
+        "uses_prev": calibrator.uses_prev,
+        "weights": weights,
+    }
 
 
 def load(path: str | Path) -> list[Calibrator]:
@@ -639,7 +657,7 @@ class _Plain(MLP, Calibrator):
         return super().fit(p, y, prev)  # the paper's MLP holds no rows out, and has no use for groups
 
 
-# Ours: reading and checking the arguments
+# Helpers for all of the above: reading and checking the arguments
 
 _SUM_TOLERANCE = 0.1 + 1e-6  # with room for float32's rounding, so that sums of 0.9 and 1.1 pass
 
@@ -653,7 +671,10 @@ def _checked_forecasts(
     if calibrator.uses_prev and prev is None:
         raise ValueError("this calibrator was fitted with prev: pass it")
     if not calibrator.uses_prev and prev is not None:
-        raise ValueError("this calibrator was fitted without prev: leave it out")
+        raise ValueError(
+            "this calibrator was fitted without prev: leave it out. "
+            "As a repair for collabgap, return `lambda p, prev: calibrator.predict(p)`"
+        )
     shape = _numbers(p, "p", calibrator.actions).shape
     p, prev = _reports(p, prev, calibrator.actions)
     d = len(calibrator._weights["b2"])
@@ -661,9 +682,9 @@ def _checked_forecasts(
         raise ValueError(f"p has {p.shape[1]} actions: this calibrator was fitted on {d}")
 
     forecasts = np.full(p.shape, np.nan)
-    kept = np.flatnonzero(~_lost(p, prev))
-    for start in range(0, len(kept), 1024):  # a block at a time, so that the hidden layer stays in the CPU's cache
-        rows = kept[start : start + 1024]
+    valid = np.flatnonzero(~_lost(p, prev))
+    for start in range(0, len(valid), 1024):  # a block at a time, so that the hidden layer stays in the CPU's cache
+        rows = valid[start : start + 1024]
         forecasts[rows] = forecast(p[rows], _take(prev, rows))
     return forecasts.reshape(shape)
 
@@ -671,10 +692,11 @@ def _checked_forecasts(
 def _checked_rows(p: Any, y: Any, prev: Any, actions: list[str] | None = None) -> tuple[np.ndarray, np.ndarray, Any]:
     """p, y and prev as checked arrays, without the lost rows."""
     actions = _actions_of(p, actions)
+    _warn_if_rows_are_reordered(p, y, prev)
     p, prev = _reports(p, prev, actions)
-    kept = _kept(p, prev)
-    y = _labels(y, kept, p.shape[1], actions)
-    return p[kept], y, _take(prev, kept)
+    valid = _valid_rows(p, prev)
+    y = _labels(y, p, valid, actions)
+    return p[valid], y, _take(prev, valid)
 
 
 def _reports(p: Any, prev: Any, actions: list[str] | None = None) -> tuple[np.ndarray, Any]:
@@ -711,39 +733,93 @@ def _probabilities(x: Any, name: str, actions: list[str] | None) -> np.ndarray:
     return p / total[:, None]
 
 
-def _labels(y: Any, kept: np.ndarray, d: int, actions: list[str] | None) -> np.ndarray:
-    """The kept rows' labels, as indices. Text is an action's name, and a number is an index."""
+def _labels(y: Any, p: np.ndarray, valid: np.ndarray, actions: list[str] | None) -> np.ndarray:
+    """The valid rows' labels, as positions.
+
+    A label may be read as a position or as a name. Text and booleans are names wherever they can be. Numbers are
+    positions, unless they can only be names. Where they can be both, and the readings differ, see _doubt.
+    """
     y = _array(y)
-    if y.shape != kept.shape:
-        raise ValueError(f"y has shape {y.shape}: give one label for each of the {len(kept)} rows of p")
-    if y.dtype.kind in "biuf":
-        index = y.astype(float)
-    else:
-        # Later entries win: an action's name before the index that it happens to spell.
-        known: dict[Any, int] = {str(i): i for i in range(d)} | {i: i for i in range(d)}
-        known |= {_folded(action): i for i, action in enumerate(actions or [])}
-        known |= {action: i for i, action in enumerate(actions or []) if isinstance(action, str)}
-        index = np.array([known.get(label, known.get(_folded(label), -1)) for label in y.tolist()])
-    bad = kept & ~np.isin(index, np.arange(d))
-    if bad.any():
-        row = bad.argmax()
+    if y.shape != valid.shape:
+        raise ValueError(f"y has shape {y.shape}: give one label for each of the {len(valid)} rows of p")
+    labels = y[valid].tolist()
+    d = p.shape[1]
+    by_position = _looked_up(labels, list(range(d)), (_meaning,))
+    by_name = _looked_up(labels, actions or [], (str, _folded, _meaning))
+    kinds = set(map(type, labels))
+
+    if (by_name >= 0).all():
+        if not kinds & {str, bool} and (by_position >= 0).all() and (by_position != by_name).any():
+            _doubt(p[valid], by_position, by_name, actions)
+            return by_position
+        return by_name
+    if str in kinds:  # names, and perhaps some positions among them
+        by_position = _looked_up(labels, list(range(d)), (_folded,))
+        by_position = np.where(by_name >= 0, by_name, by_position)
+    if (by_position < 0).any():
+        row = by_position.argmin()
         names = f"one of {reprlib.repr(actions)}" if actions else "name the actions"
-        label = reprlib.repr(y.tolist()[row])
-        raise ValueError(f"row {row} of y is {label}: give an index from 0 to {d - 1}, or {names}")
-    return index[kept].astype(int)
+        label = reprlib.repr(labels[row])
+        raise ValueError(
+            f"row {np.flatnonzero(valid)[row]} of y is {label}: give an index from 0 to {d - 1}, or {names}"
+        )
+    if kinds == {bool} and actions and d == 2:  # True may mean either of, say, spam and ham
+        _doubt(p[valid], by_position, 1 - by_position, actions)
+    return by_position
+
+
+def _looked_up(labels: list[Any], names: list[Any], spellings: Sequence[Callable[[Any], Any]]) -> np.ndarray:
+    """Each label's position among the names, or -1. The first spelling in which it matches one decides."""
+    position = dict.fromkeys(labels, -1)
+    for spell in reversed(spellings):
+        known = {spell(name): i for i, name in enumerate(names)}
+        position = {label: known.get(spell(label), i) for label, i in position.items()}
+    return np.array([position[label] for label in labels])
+
+
+def _meaning(name: Any) -> Any:
+    """The number that a name stands for, if any: True, "yes", "1" and 1.0 all mean 1."""
+    text = _folded(name)
+    try:
+        return float({"true": 1, "yes": 1, "false": 0, "no": 0}.get(text, text))
+    except ValueError:
+        return text
+
+
+def _doubt(p: np.ndarray, by_position: np.ndarray, other: np.ndarray, actions: Any) -> None:
+    """Labels with two readings: refuse them if the reports clearly side with the other one, and otherwise warn."""
+    row = (by_position != other).argmax()
+    readings = (
+        f"the label {by_position[row]} may mean {actions[by_position[row]]!r}, by position, or "
+        f"{actions[other[row]]!r}, by name: give the labels as text, such as {str(actions[0])!r}"
+    )
+    rows = np.arange(len(p))
+    gain = p[rows, other] - p[rows, by_position]
+    if gain.sum() > 2 * np.linalg.norm(gain):  # two standard errors
+        raise ValueError(readings)
+    warnings.warn(f"{readings}. It is read by position.", stacklevel=5)
+
+
+def _warn_if_rows_are_reordered(*tables: Any) -> None:
+    """Rows are matched by position, as in scikit-learn. pandas would match them by their index."""
+    indexes = [table.index for table in tables if hasattr(table, "iloc")]
+    for index in indexes[1:]:
+        if not index.equals(indexes[0]) and set(index) == set(indexes[0]):
+            advice = "p, y and prev have one index in different orders, and are matched by position: sort them alike"
+            warnings.warn(advice, stacklevel=4)
 
 
 def _groups(groups: Any, p: Any, prev: Any, actions: list[str] | None = None) -> np.ndarray:
-    """The kept rows' groups, numbered from 0. Without `groups`, each row is a group of its own."""
-    kept = _kept(*_reports(p, prev, actions))
+    """The valid rows' groups, numbered from 0. Without `groups`, each row is a group of its own."""
+    valid = _valid_rows(*_reports(p, prev, actions))
     if groups is None:
-        return np.arange(kept.sum())
+        return np.arange(valid.sum())
     ids = _array(groups)
-    if ids.shape != kept.shape:
-        raise ValueError(f"groups has shape {ids.shape}: give one id for each of the {len(kept)} rows of p")
+    if ids.shape != valid.shape:
+        raise ValueError(f"groups has shape {ids.shape}: give one id for each of the {len(valid)} rows of p")
     if ids.dtype == object:  # ids of mixed types cannot be sorted
         ids = ids.astype(str)
-    return _renumbered(ids[kept])
+    return _renumbered(ids[valid])
 
 
 def _lost(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
@@ -752,11 +828,11 @@ def _lost(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
     return np.isnan(p[:, 0]) | np.isnan(prev[:, 0])
 
 
-def _kept(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
-    kept = ~_lost(p, prev)
-    if not kept.any():
+def _valid_rows(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
+    valid = ~_lost(p, prev)
+    if not valid.any():
         raise ValueError(f"all {len(p)} rows are NaN in p or prev: give at least one row of probabilities")
-    return kept
+    return valid
 
 
 def _take(prev: np.ndarray | None, rows: np.ndarray) -> np.ndarray | None:
@@ -820,4 +896,10 @@ def _folded(name: Any) -> str:
 
 
 def _listed(actions: Sequence[str] | None) -> list[str] | None:
-    return None if actions is None else list(actions)
+    """The names as plain Python values, which JSON can hold. A classifier's classes_ are NumPy's."""
+    if actions is None:
+        return None
+    names = [action.item() if isinstance(action, np.generic) else action for action in actions]
+    if len(set(names)) < len(names):
+        raise ValueError(f"the actions {reprlib.repr(names)} repeat a name: give each column its own")
+    return names

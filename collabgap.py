@@ -1,4 +1,4 @@
-"""The game (§2, §4): agents with private views talk in turns. Needs NumPy alone.
+"""The game (§2, §4): agents with private views talk in turns. Copy the file whole: it needs NumPy alone.
 
 Everything works on a batch of n worlds at once.
 
@@ -13,6 +13,7 @@ Everything works on a batch of n worlds at once.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -55,6 +56,7 @@ def sending_actions(speaker: Speaker) -> Speaker:
 
     def speak(view: Any, received: Any) -> Turn:
         forecast, _ = speaker(view, received)
+        forecast = _matrix(forecast)  # (n, actions)
         one_hot = np.eye(forecast.shape[1], dtype=forecast.dtype)
         action = one_hot[forecast.argmax(1)]
         return Turn(forecast, np.where(np.isnan(forecast), forecast, action))  # a lost row stays lost
@@ -80,6 +82,10 @@ def train_rounds(fit: Callable[[Any, Any], Speaker], views: Sequence[Any], round
     """§5.1: train a fresh speaker for each round, on the messages that the rounds before it send.
 
     fit(view, received) holds the labels of these views, and returns that round's speaker.
+
+    Each speaker's messages are about the very rows that it was trained on. That is right for a model that sees each
+    row about once, as our GPTs do. It is wrong for one that can remember its rows, such as a random forest: its
+    messages are then too good, and the next round learns to trust them blindly. Use cross_fit_rounds for those.
     """
     speakers: list[Speaker] = []
     turns: list[Turn] = []
@@ -98,12 +104,13 @@ def bias(confidence: float, anchoring: float = 0.0, clip: bool = True) -> Retell
 
     We rebuilt this formula from the paper's results, all of which follow from it.
     """
-    if not confidence > 0:
-        raise ValueError(f"confidence {confidence} is not positive: use c > 0, where 1 is honest")
+    if not 0 < confidence < np.inf or not np.isfinite(anchoring):
+        raise ValueError(f"confidence {confidence} and anchoring {anchoring} are no bias: use c > 0 and a finite λ")
 
     def distort(p: np.ndarray, previous: np.ndarray | None) -> np.ndarray:
+        p, previous = _checked_report(p, previous if anchoring else None)
         u = 1 / p.shape[1]
-        raw = u + confidence * (p.astype(float) - u)
+        raw = u + confidence * (p - u)
         if previous is not None:  # round 1 has no anchor
             raw += anchoring * (previous - u)
         if clip:
@@ -132,6 +139,13 @@ def calibrate_rounds(
 
     fit(reports, received) holds the labels of these views, and returns the repair. Lost rows reach it as
     NaN, so that rows and labels still match. The calibrators of calibrate.py leave those rows out.
+
+        def fit(reports, received):  # conversation calibration
+            return MLP().fit(reports, labels, received).predict
+
+        def fit(reports, received):  # self-calibration
+            mlp = MLP().fit(reports, labels)
+            return lambda p, previous: mlp.predict(p)
     """
     repaired: list[Speaker] = []
     received = None
@@ -170,10 +184,12 @@ def oracle(labels: np.ndarray, weights: np.ndarray | None = None) -> Speaker:
 
 def partition(*tables: np.ndarray) -> np.ndarray:
     """Number the worlds from 0, so that two share a number when their rows agree in every table."""
+    if len({len(table) for table in tables}) != 1:
+        raise ValueError(f"the tables have {[len(table) for table in tables]} rows: give each a row for every world")
     group = np.zeros(len(tables[0]), np.int64)
     groups = 1  # a bound on the numbers so far
     for table in tables:
-        for column in np.atleast_2d(np.transpose(table)):
+        for column in np.asarray(table).reshape(len(group), -1).T:
             rank, values = _ranks(column)  # 0 for the column's least value, 1 for the next, and so on
             if groups * len(values) >= 2**63:  # renumber before the numbers overflow
                 group, _ = _ranks(group)
@@ -200,24 +216,126 @@ def _messages(received: Any) -> tuple[Any, ...]:
     return (received,)
 
 
-# ---- Ours: scores and intervals, and one more distortion ----
+# Ours: cross-fitting
+
+
+def cross_fit_rounds(
+    fit: Callable[[Any, Any, Any], Speaker],
+    views: Sequence[Any],
+    labels: Any,
+    rounds: int,
+    folds: int = 5,
+    *,
+    groups: Any = None,
+    rng: np.random.Generator | int | None = 0,
+) -> list[Speaker]:
+    """Ours: train_rounds for models that can remember their training rows. It takes folds + 1 fits a round.
+
+    fit(view, received, labels) returns a speaker. Each round's speaker is fitted on all rows, but the messages that
+    the next round trains on come from fits that did not see those rows. So they are as good as messages about new ones.
+    Each view, and the labels, is an array or a list with an entry for each row. Rows that share an id in `groups`,
+    such as the steps of one maze, stay in one fold.
+    """
+    fold = _folds(views, labels, folds, groups, rng)  # (n,): each row's fold
+    speakers: list[Speaker] = []
+    received = None
+    for k in range(rounds):
+        view = views[k % len(views)]
+        speakers.append(fit(view, received, labels))
+        if k + 1 < rounds:
+            received = _out_of_fold_messages(fit, view, received, labels, fold)
+    return speakers
+
+
+def _out_of_fold_messages(
+    fit: Callable[[Any, Any, Any], Speaker], view: Any, received: Any, labels: Any, fold: np.ndarray
+) -> Any:
+    """Each row's message, from a speaker that was fitted on the other folds."""
+    messages = []
+    for number in range(fold.max() + 1):
+        seen = np.flatnonzero(fold != number)
+        unseen = np.flatnonzero(fold == number)
+        speaker = fit(_take(view, seen), _take_message(received, seen), _take(labels, seen))
+        forecast, message = speaker(_take(view, unseen), _take_message(received, unseen))
+        _check_every_action_has_a_column(forecast, labels)
+        messages.append(message)
+    place = fold.argsort(kind="stable").argsort()  # of each row, once the folds' messages are joined
+    return _take_message(_joined(messages), place)
+
+
+def _folds(views: Sequence[Any], labels: Any, folds: int, groups: Any, rng: Any) -> np.ndarray:
+    """Shuffle the groups, and deal them out in turn. Without `groups`, each row is a group of its own."""
+    if groups is None:
+        groups = np.arange(len(labels))
+    lengths = [x.shape[0] if hasattr(x, "shape") else len(x) for x in (*views, labels, groups)]
+    if len(set(lengths)) > 1:
+        raise ValueError(f"the views, labels and groups have {lengths[:8]} rows: give each the same rows")
+    group = partition(groups)
+    count = group.max() + 1
+    if folds not in range(2, count + 1):
+        raise ValueError(f"folds={folds} cannot split {count} groups of rows: use from 2 folds to one for each group")
+    return np.random.default_rng(rng).permutation(count)[group] % int(folds)
+
+
+def _take(x: Any, rows: np.ndarray) -> Any:
+    """These rows of a data frame, an array or a list, by position."""
+    if hasattr(x, "iloc"):
+        return x.iloc[rows]
+    if hasattr(x, "shape"):
+        return x[rows]
+    return [x[row] for row in rows]
+
+
+def _take_message(message: Any, rows: np.ndarray) -> Any:
+    if message is None:
+        return None
+    if isinstance(message, tuple):  # a history
+        return tuple(_take_message(part, rows) for part in message)
+    return _take(message, rows)
+
+
+def _joined(messages: Sequence[Any]) -> Any:
+    """The folds' messages, one after another."""
+    if isinstance(messages[0], tuple):  # histories
+        return tuple(_joined(parts) for parts in zip(*messages, strict=True))
+    if isinstance(messages[0], list):
+        return [row for message in messages for row in message]
+    return np.concatenate(messages)
+
+
+def _check_every_action_has_a_column(forecast: Any, labels: Any) -> None:
+    """A classifier has no column for an action that its folds lack, and its later columns would shift."""
+    labels = np.asarray(labels)
+    are_classes = labels.ndim == 1 and (labels.dtype.kind != "f" or not (labels % 1).any())
+    if are_classes and np.ndim(forecast) == 2 and np.shape(forecast)[1] < len(np.unique(labels)):
+        raise ValueError(
+            f"a fold's speaker forecasts {np.shape(forecast)[1]} of the {len(np.unique(labels))} actions: "
+            "give its forecast a column for each, even for one that its training rows lack"
+        )
+
+
+# Ours: scores and intervals, and one more distortion
 
 
 def scores(forecast: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
     """Each example's accuracy, squared loss (summed over the actions) and log loss (in nats).
 
+    A label is the position of the correct action's column.
     A lost conversation gets the worst of each: an accuracy of 0, a squared loss of 2 and a log loss of 27.6.
     """
-    forecast = np.asarray(forecast, float)
-    if forecast.ndim != 2 or forecast.shape[1] < 2:
-        raise ValueError(f"the forecast has shape {forecast.shape}: give (rows, actions), with two or more actions")
+    names = getattr(forecast, "columns", None)
+    forecast = _distributions(forecast, "the forecast")
     labels = _action_numbers(labels, *forecast.shape)
+    if names is not None:
+        _check_names_agree(list(names), forecast, labels)
+    if (forecast < -1e-6).any():  # as bias(clip=False) makes them
+        warnings.warn("the forecast holds negative numbers: the log loss clips them to [0, 1]", stacklevel=2)
     lost = _lost(forecast)
     p_correct = np.where(lost, 0, forecast[np.arange(len(forecast)), labels])
     return {
         "accuracy": np.where(lost, 0.0, forecast.argmax(1) == labels),
         "squared_loss": np.where(lost, 2, (forecast**2).sum(1) - 2 * p_correct + 1),
-        "log_loss": -np.log(p_correct.clip(1e-12)),
+        "log_loss": -np.log(p_correct.clip(1e-12, 1)),
     }
 
 
@@ -225,10 +343,12 @@ def interval(
     values: np.ndarray, rng: np.random.Generator | int | None = 0, groups: np.ndarray | None = None
 ) -> tuple[float, float]:
     """A 90% bootstrap interval for a mean. Values are independent, unless `groups` names a group for each."""
-    values = np.asarray(values, float)
+    values = _checked_values(values, rng, groups)
     if groups is not None:
         # One value for each group: how far it pulls the mean. These are independent, and have the same mean.
-        _, group = np.unique(groups, return_inverse=True)
+        group = partition(groups)
+        if not group.any():  # one group says nothing about the spread
+            return -np.inf, np.inf
         pull = np.bincount(group, values - values.mean())
         values = values.mean() + pull * len(pull) / len(values)
     n = len(values)
@@ -245,21 +365,21 @@ def rounding(decimals: int) -> Retelling:
     """A distortion that cannot be inverted. A forecast that rounds to all zeros becomes uniform."""
 
     def distort(p: np.ndarray, previous: np.ndarray | None) -> np.ndarray:
-        rounded = p.astype(float).round(decimals)
+        rounded = _distributions(p, "p").round(decimals)
         rounded[~rounded.any(1)] = 1
         return rounded / rounded.sum(1, keepdims=True)
 
     return distort
 
 
-# ---- Ours: lost conversations, checks and numerical care ----
+# Helpers for all of the above: lost conversations, checks and numerical care
 
 RESOLUTION = 1e-13  # to the oracle, numbers closer than this differ by rounding alone
 MAX_TABLE = 2**23  # worlds × actions. At this size a conversation of 22 rounds holds about 2 GB.
 
 
 def _lost(forecast: np.ndarray) -> np.ndarray:
-    return np.isnan(forecast).any(-1)
+    return np.isnan(np.asarray(forecast)).any(-1)
 
 
 def _retold(retell: Retelling, forecast: np.ndarray, received: Any) -> np.ndarray:
@@ -272,6 +392,60 @@ def _retold(retell: Retelling, forecast: np.ndarray, received: Any) -> np.ndarra
         received = np.where(lost, u, received)
     report = retell(np.where(lost, u, forecast), received)
     return np.where(lost, np.nan, report)
+
+
+def _matrix(x: Any, name: str = "the forecast") -> np.ndarray:
+    x = np.asarray(x)
+    if x.ndim != 2 or x.shape[1] < 2:
+        raise ValueError(f"{name} has shape {x.shape}: give (rows, actions), with two or more actions")
+    return x
+
+
+def _distributions(x: Any, name: str) -> np.ndarray:
+    """x as floats of shape (rows, actions). Each row is lost, or sums to within 0.1 of 1."""
+    p = _matrix(x, name).astype(float)
+    total = p @ np.ones(p.shape[1])
+    bad = np.abs(total - 1) > 0.1 + 1e-6
+    if bad.any():
+        raise ValueError(f"row {bad.argmax()} of {name} has sum {total[bad][0]:g}: give probabilities that sum to 1")
+    return p
+
+
+def _checked_report(p: Any, previous: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """A report and the message before it, with their actions in one order. One message may serve all rows."""
+    if previous is None:
+        return _distributions(p, "p"), None
+    if hasattr(p, "columns") and set(p.columns) == set(getattr(previous, "columns", [])):
+        previous = previous[p.columns]
+    return _distributions(p, "p"), _distributions(np.atleast_2d(previous), "the previous message")
+
+
+def _check_names_agree(names: list[Any], forecast: np.ndarray, labels: np.ndarray) -> None:
+    """Under the columns p_yes, p_no or p_1, p_0, the label 1 may mean the first. Refuse that, or warn of it."""
+    spelt = [str(name).casefold().rpartition("_")[2] for name in names]
+    spelt = [{"true": "1", "yes": "1", "false": "0", "no": "0"}.get(name, name) for name in spelt]
+    if not {str(label) for label in np.unique(labels)} <= set(spelt):
+        return
+    named = np.array([spelt.index(str(label)) for label in labels])
+    if (named == labels).all():
+        return
+    doubt = f"a label may be a position or a name among {names[:8]}: sort the columns by label, or pass an array"
+    rows = np.flatnonzero(~_lost(forecast))
+    gain = forecast[rows, named[rows]] - forecast[rows, labels[rows]]
+    if gain.sum() > 2 * np.linalg.norm(gain):  # the forecasts side with the names, by two standard errors
+        raise ValueError(doubt)
+    warnings.warn(f"{doubt}. It is read as a position.", stacklevel=3)
+
+
+def _checked_values(values: Any, rng: Any, groups: Any) -> np.ndarray:
+    values = np.asarray(values, float)
+    if not values.size or values.shape not in [(values.size,), (values.size, 1)]:
+        raise ValueError(f"the values have shape {values.shape}: give one number for each row")
+    if np.shape(rng) == (len(values),):
+        raise ValueError("rng has an entry for each value: if these are groups, pass them as groups=")
+    if groups is not None and len(groups) != len(values):
+        raise ValueError(f"there are {len(groups)} groups for {len(values)} values: give an id for each value")
+    return values.ravel()
 
 
 def _action_numbers(labels: Any, rows: int, actions: int) -> np.ndarray:
@@ -289,6 +463,8 @@ def _action_numbers(labels: Any, rows: int, actions: int) -> np.ndarray:
 def _checked_table(labels: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
     """Each world's distribution over the actions, (worlds, actions), and its weight, (worlds,)."""
     labels = np.asarray(labels)
+    if labels.dtype.kind in "SU" or not labels.size or isinstance(labels.flat[0], str):
+        raise ValueError(f"the labels start with {labels.ravel()[:1].tolist()}: number the actions from 0")
     worlds = len(labels)
     is_distribution = labels.ndim == 2 and labels.shape[1] > 1
     actions = labels.shape[1] if is_distribution else max(2, int(labels.max()) + 1)
@@ -317,7 +493,10 @@ def _ranks(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     Floats are cut at the gaps between them. Rounding them would split two equal ones that straddle a digit.
     """
-    values = np.unique(x)
+    if x.dtype == object:  # such as a column of text with missing values, which cannot be sorted
+        x = np.array([str(entry) for entry in x])
+    values = np.unique(x)  # NaN comes last, as a value of its own
     if x.dtype.kind == "f":
-        values = values[np.diff(values, prepend=-np.inf) > RESOLUTION]
+        is_repeat = np.diff(values, prepend=np.nan) <= RESOLUTION
+        values = values[~is_repeat]
     return np.searchsorted(values, x, side="right") - 1, values

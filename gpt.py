@@ -1,4 +1,4 @@
-"""The paper's GPT and the loop that fits it (§5.1, App. E.2). It knows no task. Needs torch alone.
+"""The paper's GPT and the loop that fits it (§5.1, App. E.2). It knows no task.
 
 The GPT reads a sequence of tokens, and predicts the action that comes after the last one.
 
@@ -9,7 +9,7 @@ The GPT reads a sequence of tokens, and predicts the action that comes after the
 
 It is the textbook decoder: learned positions, LayerNorm before each layer, causal attention, GELU. It has
 no dropout, and its blocks' linear layers have no bias terms. What we added follows it: the grid network,
-Muon, and a trainer with checkpoints and several processes.
+Muon, and a trainer with checkpoints and several processes. Copy the file whole: it needs torch alone.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
 
     In the GPT, `bias` is the causal mask. It has nothing to do with §4's bias.
     """
+    if bias.dtype == torch.bool:
+        raise ValueError("the bias holds booleans: give 0 where a key may be seen, and -inf where it may not")
     if q.is_cuda:  # the same sum as one fused kernel
         return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype).contiguous().expand(*q.shape[:3], -1))
     scores = q / math.sqrt(q.shape[-1]) @ k.mT  # (B, H, Q, T): how well each query matches each key
@@ -96,7 +98,7 @@ class CausalGPT(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        _check_heads(config)
+        _check_config(config)
         self.config = config
         self.embed = nn.Embedding(config.vocabulary, config.width)  # a vector for each token
         self.place = nn.Parameter(torch.randn(config.length, config.width))  # and one for each position
@@ -153,8 +155,9 @@ def _cosine(plan: Plan, step: int) -> float:
 def fit(config: Config, tokens: Any, labels: Any, plan: Plan) -> CausalGPT:
     """A fresh GPT, trained to predict labels (n,) from tokens (n, T). Arrays and tensors are both accepted."""
     tokens, labels = _checked(config, tokens, labels)
-    torch.manual_seed(plan.seed)
-    model = CausalGPT(config).to(tokens.device)
+    with torch.random.fork_rng(devices=[]):  # the caller's random state comes back afterwards
+        torch.default_generator.manual_seed(plan.seed)
+        model = CausalGPT(config).to(tokens.device)
     optimizers = _optimizers(model, plan)
     for step, rows in enumerate(_batches(len(labels), plan)):
         logits = model(tokens[rows])  # (B, actions)
@@ -167,6 +170,8 @@ def fit(config: Config, tokens: Any, labels: Any, plan: Plan) -> CausalGPT:
 
 def _batches(n: int, plan: Plan) -> Tensor:
     """(steps, batch): the rows of each step. Every pass over the n examples has a new random order."""
+    if min(n, plan.steps, plan.batch) < 1 or not 0 <= plan.rate < math.inf:
+        raise ValueError(f"{plan} on {n} examples trains nothing: make the steps, batch, rate and examples positive")
     generator = torch.Generator().manual_seed(plan.seed)
     needed = plan.steps * plan.batch
     passes = [torch.randperm(n, generator=generator).int() for _ in range(math.ceil(needed / n))]
@@ -199,33 +204,64 @@ def _forecast(model: CausalGPT | GridNet, inputs: tuple[Any, ...]) -> Tensor:
     device = model.place.device
     size = 256 if device.type == "cpu" else 4096  # a CPU is fastest while a batch fits in its cache
     forecasts = []
-    for batch in zip(*(torch.as_tensor(x).split(size) for x in inputs), strict=True):
+    for batch in zip(*(x.split(size) for x in _checked_inputs(model.config, inputs)), strict=True):
         logits = model(*(x.to(device) for x in batch))
         forecasts.append(logits.softmax(-1))
     return torch.cat(forecasts).cpu()
 
 
-def _check_heads(config: Config) -> None:
+def _check_config(config: Config) -> None:
+    if min(config.layers, config.heads) < 1:
+        raise ValueError(f"{config.layers} layers and {config.heads} heads are no network: use 1 or more of each")
     if config.width % config.heads:
         raise ValueError(f"width {config.width} cannot be split among {config.heads} heads: use a multiple")
 
 
 def _checked(config: Config, tokens: Any, labels: Any) -> tuple[Tensor, Tensor]:
-    tokens = torch.as_tensor(tokens)
-    labels = torch.as_tensor(labels, device=tokens.device)
-    if tokens.ndim != 2 or labels.shape != tokens.shape[:1] or not len(labels):
+    [tokens] = _checked_inputs(config, (tokens,))
+    labels = _tensor(labels).to(tokens.device)
+    if labels.shape != tokens.shape[:1] or not len(labels):
         raise ValueError(f"tokens {tuple(tokens.shape)} and labels {tuple(labels.shape)}: give shapes (n, T) and (n,)")
-    if tokens.shape[1] > config.length:
-        raise ValueError(f"sequences of {tokens.shape[1]} tokens are too long: raise the length of {config.length}")
-    for name, values, count in [("tokens", tokens, config.vocabulary), ("labels", labels, config.actions)]:
-        low = values.min().item()
-        high = values.max().item()
-        if low < 0 or high >= count or (values % 1).any():
-            raise ValueError(f"the {name} run from {low} to {high}: use whole numbers from 0 to {count - 1}")
+    _check_range("labels", labels, config.actions)
     return tokens, labels.long()
 
 
-# ---- Ours: the grid network ----
+def _checked_inputs(config: Config, inputs: tuple[Any, ...]) -> list[Tensor]:
+    """forward()'s arguments as tensors: the tokens, and for the grid network `at` and the message."""
+    tokens, *others = tensors = [_tensor(x) for x in inputs]
+    if tokens.ndim != 2 or any(len(x) != len(tokens) for x in others):
+        raise ValueError(
+            f"the inputs have shapes {[tuple(x.shape) for x in tensors]}: give tokens (n, T), and n of each"
+        )
+    if tokens.shape[1] > config.length:
+        raise ValueError(f"sequences of {tokens.shape[1]} tokens are too long: raise the length of {config.length}")
+    _check_range("tokens", tokens, config.vocabulary)
+    if len(others) > 0:
+        _check_range("positions", others[0], config.length)
+    if len(others) > 1 and (others[1] > 1.1).any():
+        raise ValueError(f"the message holds {others[1].max():g}: give probabilities that sum to 1")
+    return tensors
+
+
+def _check_range(name: str, values: Tensor, count: int) -> None:
+    if not values.numel():
+        return
+    low = values.min().item()
+    high = values.max().item()
+    if low < 0 or high >= count or (values.is_floating_point() and (values % 1).any()):
+        raise ValueError(f"the {name} run from {low} to {high}: use whole numbers from 0 to {count - 1}")
+
+
+def _tensor(x: Any) -> Tensor:
+    if hasattr(x, "iloc"):  # torch would read a pandas Series by its index, and not in its order
+        x = x.to_numpy().copy()
+    try:
+        return torch.as_tensor(x)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"this {type(x).__name__} is no array of numbers ({error}): number its entries") from None
+
+
+# Ours: the grid network
 #
 # It is no GPT. Its tokens are the cells of a square, which see each other in all directions, and one pass
 # over them serves Q forecasts. That makes it fast enough for a default. docs/speed.md has what each part buys.
@@ -309,7 +345,7 @@ class GridNet(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        _check_heads(config)
+        _check_config(config)
         self.config = config
         # A cell is embedded with its eight neighbours, which does the work of a layer for far less.
         self.embed = nn.Conv2d(config.vocabulary, config.width, kernel_size=3, padding=1)
@@ -348,7 +384,7 @@ def _states_at(x: Tensor, at: Tensor) -> Tensor:
     return x.gather(1, at.long()[..., None].expand(-1, -1, x.shape[2]))
 
 
-# ---- Ours: Muon ----
+# Ours: Muon
 
 
 class Muon(torch.optim.Optimizer):
@@ -403,7 +439,7 @@ def _muon_and_adamw(model: CausalGPT | GridNet) -> list[torch.optim.Optimizer]:
     return [_adamw(rest), Muon(matrices)]
 
 
-# ---- Ours: fit()'s loop a step at a time, with weighted examples, checkpoints, devices and several processes ----
+# Ours: fit()'s loop a step at a time, with weighted examples, checkpoints, devices and several processes
 
 
 class Examples(NamedTuple):
@@ -423,6 +459,8 @@ class Trainer:
         self.done = 0
         device = model.place.device
         self._data = [x.to(device) for x in (*examples.inputs, examples.target, examples.weight)]
+        if len({len(x) for x in self._data}) > 1:
+            raise ValueError(f"the inputs, target and weight have {[len(x) for x in self._data]} rows: give n of each")
         self._batches = _batches(len(examples.target), plan).to(device)
         self._optimizers = _optimizers(model, plan)
         self._bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -474,13 +512,13 @@ class Trainer:
             optimizer.load_state_dict({"state": entries, "param_groups": groups})
 
 
-# ---- For programs that were written against version 1.0, where one class served as both networks ----
+# For programs that were written against version 1.0, where one class served as both networks
 
 
 class GPT(nn.Module, metaclass=ABCMeta):
     """For compatibility only: the paper's model is CausalGPT, at the top of this file.
 
-    This becomes a GridNet if config.grid is set, and otherwise a CausalGPT that forecasts at the positions `at`.
+    This becomes a GridNet if config.grid is set, and otherwise a CausalGPT that can forecast at any positions `at`.
     """
 
     config: Config
@@ -491,8 +529,10 @@ class GPT(nn.Module, metaclass=ABCMeta):
             self.__class__ = network if type(self) is GPT else type(type(self).__name__, (type(self), network), {})
         super().__init__(config)
 
-    def forward(self, tokens: Tensor, at: Tensor, message: Tensor | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, at: Tensor | None = None, message: Tensor | None = None) -> Tensor:
         network: Any = super()
+        if at is None:
+            return network.forward(tokens)
         if self.config.grid:
             return network.forward(tokens, at, message)
         text: Any = self
@@ -505,7 +545,7 @@ class GPT(nn.Module, metaclass=ABCMeta):
         return _forecast(self, inputs)  # type: ignore[arg-type]
 
 
-class _TextGPT(GPT, CausalGPT):  # type: ignore[misc]
+class _TextGPT(GPT, CausalGPT):
     pass
 
 
