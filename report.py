@@ -24,8 +24,13 @@ def save(folder: str | Path, results: dict[str, Any]) -> Path:
     with_nulls = json.loads(text, parse_constant=lambda name: None)
     path = Path(folder, "results.json")
     draft = path.with_suffix(f".{os.getpid()}.tmp")
-    draft.write_text(json.dumps(with_nulls, indent=1) + "\n", "utf-8")
-    return draft.replace(path)
+    try:
+        draft.write_text(json.dumps(with_nulls, indent=1) + "\n", "utf-8")
+        return draft.replace(path)
+    except OSError as error:  # a full disk names no file
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def load(folder: str | Path) -> dict[str, Any]:

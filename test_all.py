@@ -30,6 +30,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,11 +51,14 @@ from experiments import (
     claims,
     devices,
     figure3,
-    kept_models,
+    folders,
     maze_networks,
+    mazes,
     memory,
     networks,
     output,
+    rows,
+    saved_models,
     tables,
     theorems,
 )
@@ -247,6 +251,94 @@ class TestGame:
         expected = pytest.approx((0.3 - margin, 0.3 + margin), abs=0.002)
         assert collabgap.interval(values) == expected
         assert collabgap.interval(np.tile(values, 9), groups=np.tile(np.arange(1000), 9)) == expected
+
+    def test_one_group_gives_no_interval(self):
+        assert collabgap.interval([0, 1, 1], groups=["q"] * 3) == (-math.inf, math.inf)
+
+    @pytest.mark.parametrize(
+        "call, message",
+        [
+            (lambda: collabgap.scores([[70, 30]], [0]), "has sum 100"),
+            (lambda: collabgap.scores([[2.2, -0.7]], [0]), "has sum 1.5"),
+            (lambda: collabgap.bias(0.5)([[70, 30]], None), "has sum 100"),
+            (lambda: collabgap.bias(0.5, 0.5)(np.eye(2), np.array([[0], [1]])), "previous message has shape"),
+            (lambda: collabgap.bias(0.5, math.nan), "no bias"),
+            (lambda: collabgap.rounding(1)(np.array([[70, 30]]), None), "has sum 100"),
+            (lambda: collabgap.sending_actions(saying([[0.9], [0.1]]))(None, None), "two or more actions"),
+            (lambda: collabgap.interval([0, 1, 1], [5, 5, 6]), "pass them as groups="),
+            (lambda: collabgap.interval(np.eye(3)), "one number for each row"),
+            (lambda: collabgap.oracle(pd.Series(["cat", "dog"])), "number the actions"),
+            (lambda: collabgap.partition([1, 2], [1]), "a row for every world"),
+        ],
+    )
+    def test_what_would_give_a_wrong_number_is_refused(self, call, message):
+        with pytest.raises(ValueError, match=message):
+            call()
+
+    def test_an_unclipped_report_keeps_its_squared_loss_and_has_no_negative_log_loss(self):
+        with pytest.warns(UserWarning, match="negative numbers"):
+            scores = collabgap.scores([[1.25, -0.25]], [0])
+        assert [values[0] for values in scores.values()] == [1, 0.125, 0]
+
+    def test_tables_are_not_read_against_their_names(self):
+        p = pd.DataFrame({"p_yes": [0.9, 0.2] * 10, "p_no": [0.1, 0.8] * 10})
+        assert collabgap.bias(0.5, 0.5)(p, p[["p_no", "p_yes"]]) == pytest.approx(p.to_numpy())
+        assert collabgap.scores(p[["p_no", "p_yes"]], [True, False] * 10)["accuracy"].all()
+        with pytest.raises(ValueError, match="a position or a name"):
+            collabgap.scores(p, [True, False] * 10)
+        with pytest.warns(UserWarning, match="read as a position"):
+            assert collabgap.scores(p, [0, 1] * 10)["accuracy"].all()
+
+    def test_missing_values_and_images_are_views_too(self):
+        assert collabgap.partition([-math.inf, 1, math.nan, 2, math.nan]).tolist() == [0, 1, 3, 2, 3]
+        assert collabgap.partition(pd.DataFrame({"a": ["x", None, "x"], "b": [1, 1, 1]})).tolist() == [1, 0, 1]
+        assert collabgap.partition(np.array([np.eye(2), np.ones((2, 2)), np.eye(2)])).tolist() == [0, 1, 0]
+
+
+class TestCrossFitting:
+    @pytest.mark.parametrize("kind", [list, np.array, lambda x: pd.Series(x, index=np.array(x)[::-1])])
+    @pytest.mark.parametrize("message_kind", [list, np.array])
+    def test_a_message_is_about_its_own_row_from_a_fit_that_saw_none_of_its_group(self, kind, message_kind):
+        fits = []
+
+        def fit(view, received, labels):
+            assert list(labels) == [-row for row in view]
+            assert received is None or list(received) == [f"{row} unseen" for row in view]
+            fits.append(len(view))
+            seen = {row // 3 for row in view}
+            said = {True: "seen", False: "unseen"}
+            return lambda view, received: (None, message_kind([f"{row} {said[row // 3 in seen]}" for row in view]))
+
+        view = kind(list(range(24)))
+        labels = kind([-row for row in range(24)])
+        speakers = collabgap.cross_fit_rounds(fit, [view, view], labels, 3, 4, groups=[f"g{i // 3}" for i in range(24)])
+        assert fits == [24, 18, 18, 18, 18] * 2 + [24]
+        assert list(speakers[-1]([0], None)[1]) == ["0 seen"]
+
+    def test_a_history_is_passed_on_and_the_folds_are_shuffled(self):
+        heard = []
+
+        def fit(view, received, labels):
+            heard.append((view, received))
+            return collabgap.sending_history(lambda view, received: (None, 2 * view))
+
+        view = np.arange(20)
+        collabgap.cross_fit_rounds(fit, [view], view, rounds=3, folds=2)
+        assert np.array_equal(heard[-1][1], [2 * view, 2 * view])
+        assert len(set(np.diff(heard[1][0]))) > 1
+
+    @pytest.mark.parametrize(
+        "labels, folds, message",
+        [
+            ([0, 1], 2, "the same rows"),
+            ([0, 1, 1], 4, "folds=4"),
+            ([0, 1, 1], 1, "folds=1"),
+            ([0, 1, 2], 3, "2 of the 3"),
+        ],
+    )
+    def test_what_cannot_be_cross_fitted_is_refused(self, labels, folds, message):
+        with pytest.raises(ValueError, match=message):
+            collabgap.cross_fit_rounds(lambda *rows: saying([[0.5, 0.5]]), [[7, 8, 9]], labels, 2, folds)
 
 
 # parity.py
@@ -453,6 +545,37 @@ class TestNetworks:
         with pytest.raises(ValueError, match=message):
             gpt.fit(TEXT, tokens, labels, gpt.Plan(1, 1, 0.01))
 
+    def test_fit_leaves_the_callers_random_state_and_reads_pandas_by_position(self):
+        tokens = np.random.default_rng(0).integers(4, size=(50, 9))
+        plan = gpt.Plan(5, 8, 0.01)
+        before = torch.get_rng_state()
+        expected = gpt.fit(TEXT, tokens, tokens[:, 0], plan).forecast(tokens)
+        assert torch.equal(torch.get_rng_state(), before)
+        table = pd.DataFrame(tokens, index=range(49, -1, -1))
+        assert torch.equal(gpt.fit(TEXT, table, table[0], plan).forecast(table), expected)
+
+    @pytest.mark.parametrize(
+        "call, message",
+        [
+            (lambda: gpt.CausalGPT(TEXT).forecast([[0.7, 1.2]]), "whole numbers"),
+            (lambda: gpt.CausalGPT(TEXT).forecast([0, 1]), "give tokens"),
+            (lambda: gpt.CausalGPT(replace(TEXT, layers=0)), "0 layers"),
+            (lambda: gpt.GridNet(GRID).forecast([[0] * 9], [[0]], [[[70.0, 30, 0, 0]]]), "holds 70"),
+            (lambda: gpt.fit(TEXT, [[0]], ["cat"], gpt.Plan(1, 1, 0.01)), "no array of numbers"),
+            (lambda: gpt.fit(TEXT, [[0]], [0], gpt.Plan(1, 1, -0.01)), "trains nothing"),
+            (lambda: gpt.attention(*torch.ones(3, 1, 1, 2, 2), torch.eye(2).bool()), "booleans"),
+            (
+                lambda: gpt.Trainer(
+                    gpt.CausalGPT(TEXT), random_examples(TEXT)._replace(target=torch.ones(3)), gpt.Plan(1, 1, 0.01)
+                ),
+                "give n of each",
+            ),
+        ],
+    )
+    def test_what_would_give_a_wrong_number_is_refused(self, call, message):
+        with pytest.raises(ValueError, match=message):
+            call()
+
     def test_the_papers_schedule(self):
         plan = gpt.Plan(1100, 1, rate=1e-4, optimizer="adamw", warm_up=100, final_rate=1e-5)
         assert [plan.schedule(step) for step in (0, 99, 600, 1100)] == pytest.approx([0.01, 1, 0.55, 0.1])
@@ -510,6 +633,7 @@ class TestNetworks:
         assert isinstance(gpt.GridNet(GRID), gpt.GPT)
         released = random_network(gpt.GPT, TEXT)
         tokens = torch.randint(5, (8, 9))
+        assert torch.equal(released(tokens), random_network(gpt.CausalGPT, TEXT)(tokens))
         at_every_token = released(tokens, torch.arange(9).expand(8, 9))
         torch.testing.assert_close(at_every_token[:, 4], random_network(gpt.CausalGPT, TEXT)(tokens[:, :5]))
 
@@ -545,17 +669,6 @@ def dirichlet_forecasts(n, actions, seed=0):
     rng = np.random.default_rng(seed)
     p = rng.dirichlet([0.3] * actions, n)
     return p, rng.multinomial(1, p).argmax(1)
-
-
-class DataFrame:
-    """As much of a pandas DataFrame as calibrate.py reads."""
-
-    def __init__(self, columns, values):
-        self.columns = columns
-        self.values = values
-
-    def __getitem__(self, column):
-        return self.values[:, self.columns.index(column)]
 
 
 both_calibrators = pytest.mark.parametrize("kind", [calibrate.MLP, calibrate.Calibrator])
@@ -704,16 +817,49 @@ class TestMLP:
         p, prev, y = bayes_forecasts(50)
         actions = ["down", "right", "up", "left"]
         expected = kind().fit(p, y, prev).predict(p, prev)
-        reversed_p = DataFrame(["p_Left", "p_up", "p_right", "p_down"], p[:, ::-1])
+        reversed_p = pd.DataFrame(p[:, ::-1], columns=["p_Left", "p_up", "p_right", "p_down"])
         prev_by_name = dict(zip(actions, prev.T, strict=True))
         fitted = kind(actions=actions).fit(reversed_p, [actions[label] for label in y], prev_by_name)
         assert fitted.predict(reversed_p, prev_by_name) == pytest.approx(expected)
         with pytest.raises(ValueError, match="p has the columns .*'north'.*: name them .*'down'"):
-            fitted.predict(DataFrame(["north", "east", "south", "west"], p), prev)
+            fitted.predict(pd.DataFrame(p, columns=["north", "east", "south", "west"]), prev)
         with pytest.raises(ValueError, match="row 0 of y is 'north'"):
             kind(actions=actions).fit(p[:1], ["north"])
         with pytest.raises(ValueError, match="4 actions, and there are 2 names"):
             kind(actions=["no", "yes"]).fit(p, y)
+
+    @both_calibrators
+    @pytest.mark.parametrize("names", [("true", "false"), ("1", "0"), ("Yes", "No")])
+    def test_booleans_and_bits_never_invert_a_calibrator(self, kind, names):
+        rng = np.random.default_rng(0)
+        p = rng.random(1500)
+        happened = rng.random(1500) < p
+        table = pd.DataFrame({f"p_{names[0]}": p, f"p_{names[1]}": 1 - p})
+        for labels in happened, pd.Series(happened, dtype="boolean"), np.where(happened, *names):
+            assert kind().fit(table, labels).predict([0.9, 0.1])[0] == pytest.approx(0.9, abs=0.05)
+        for measure in kind().fit, calibrate.calibration_loss, calibrate.estimate_bias:
+            with pytest.raises(ValueError, match="may mean .* by position, or .* by name"):
+                measure(table, happened.astype(int))
+        with pytest.warns(UserWarning, match="read by position"):  # positions that were right stay right
+            assert kind().fit(table, 1 - happened).predict([0.9, 0.1])[0] == pytest.approx(0.9, abs=0.05)
+        with pytest.raises(ValueError, match="may mean"):
+            kind().fit({"spam": p, "ham": 1 - p}, happened)
+
+    def test_a_classifiers_classes_are_names_and_can_be_saved(self):
+        p, _, y = bayes_forecasts(50)
+        classes = np.array([-1, 1, 2, 7])
+        calibrate.save("c.json", [calibrate.MLP(actions=classes).fit(p, classes[y])])
+        assert calibrate.load("c.json")[0].predict(p) == pytest.approx(calibrate.MLP().fit(p, y).predict(p))
+
+    def test_rows_that_pandas_would_match_otherwise_get_a_warning(self):
+        p = pd.DataFrame([[0.9, 0.1], [0.2, 0.8]])
+        with pytest.warns(UserWarning, match="matched by position"):
+            calibrate.calibration_loss(p, pd.Series([1, 0], index=[1, 0]))
+
+    def test_the_error_shows_how_to_self_calibrate(self):
+        speakers = [saying([[0.9, 0.1]] * 4)] * 2
+        with pytest.raises(ValueError, match=r"lambda p, prev: calibrator.predict\(p\)"):
+            collabgap.calibrate_rounds(speakers, [None], lambda p, prev: calibrate.MLP().fit(p, [0, 0, 0, 1]).predict)
 
     def test_a_table_names_the_actions_if_nothing_else_does(self):
         mlp = calibrate.MLP().fit({"p_no": [0.9, 0.2], "p_yes": [0.1, 0.8]}, ["no", "yes"])
@@ -799,13 +945,13 @@ class TestTunedCalibrator:
         p, prev, y = bayes_forecasts(100)
         truth, new_prev, _ = bayes_forecasts(2000, seed=99)
         question = np.arange(100).repeat(20)
-        rows = p[question], y[question], prev[question]
-        grouped = calibrate.Calibrator().fit(*rows, groups=[f"q{number}" for number in question])
-        ungrouped = calibrate.Calibrator().fit(*rows)
+        copies = p[question], y[question], prev[question]
+        grouped = calibrate.Calibrator().fit(*copies, groups=[f"q{number}" for number in question])
+        ungrouped = calibrate.Calibrator().fit(*copies)
         assert divergence(truth, grouped.predict(truth, new_prev)) < 0.01
         assert divergence(truth, ungrouped.predict(truth, new_prev)) > 0.1
         with pytest.raises(ValueError, match="one id for each of the 2000 rows"):
-            calibrate.Calibrator().fit(*rows, groups=[1, 2])
+            calibrate.Calibrator().fit(*copies, groups=[1, 2])
 
     def test_a_format_1_calibrator_opens(self):
         weights = dict(knobs=[[0, 0, math.log(2), 0, 0, 0, 0, 0]], shares=[1], centre=[0] * 6, scale=[1] * 6)
@@ -1562,9 +1708,9 @@ class TestTranscripts:
     @pytest.mark.parametrize("closing", ['said "yes"', 'a gap of 5"'])
     def test_a_stray_quote_does_not_swallow_rows(self, row, closing):
         header = row.format(text="text").replace("0.7", "p_yes").replace("0.3", "p_no")
-        rows = [row.format(text=text) for text in ("fine", '"cut off', "fine", "fine", closing)]
+        lines = [row.format(text=text) for text in ("fine", '"cut off', "fine", "fine", closing)]
         with pytest.raises(transcripts.FileError, match="line 3: a quote runs on over other rows, to line 6"):
-            self.read(header + "".join(rows))
+            self.read(header + "".join(lines))
 
     def test_bad_rows_are_counted_and_can_be_skipped_with_their_later_rounds(self):
         text = self.CLEAN + "c,1,no,0.2,0.8\nc,2,no,,\nc,3,no,0.1,0.9\nc,4,no,0.1,0.9\nd,1,no,1,1\n"
@@ -1721,13 +1867,13 @@ class TestCommandLine:
         with pytest.raises(ValueError, match="broadcast"):
             cli("warmup")
 
-    def test_help_imports_no_numpy_and_a_poor_console_ends_no_run(self):
+    def test_help_imports_no_numpy_and_redirected_output_is_utf_8(self):
         code = "import sys, train; sys.modules['{}'] = None; sys.exit(train.main({}))"
         assert "800; quick 220" in " ".join(
             python(code.format("numpy", ["maze", "--help"]), PYTHONPATH=str(ROOT)).split()
         )
-        assert "? = 0.245" in python(
-            code.format("matplotlib", ["parity"]), PYTHONPATH=str(ROOT), PYTHONIOENCODING="ascii"
+        assert "α = 0.245" in python(
+            code.format("matplotlib", ["parity"]), PYTHONPATH=str(ROOT), PYTHONIOENCODING="cp1252"
         )
 
     def test_a_device_that_cannot_train_is_passed_over(self, capsys, monkeypatch):
@@ -1742,6 +1888,86 @@ class TestCommandLine:
         assert "no kernel image is available), so the CPU is used" in capsys.readouterr().err
         with pytest.raises(report.InputError, match="use --device cpu"):
             choose("cuda")
+
+    def test_mps_is_passed_over_under_torchrun_and_for_products_that_it_gets_wrong(self, capsys, monkeypatch):
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+        assert "mps" in devices.present()
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        assert "mps" not in devices.present()
+        monkeypatch.setattr(devices, "choose", lambda name: torch.device("mps"))
+        chosen = [devices.choose_for(*call).type for call in [("auto", 32_766), ("auto", 32_767), ("mps", 32_767)]]
+        assert chosen == ["mps", "cpu", "mps"]
+        assert capsys.readouterr().err.count("can be wrong") == 2
+
+
+def contents(folder):
+    """Each file's bytes, by its name. The ledger is left out."""
+    return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*") if path.is_file()}
+
+
+class TestFolders:
+    def test_a_users_files_are_kept(self, cli):
+        Path("own").mkdir()
+        for name in "results.json", "figure.png", "reliability.png":
+            Path("own", name).write_text(f"my {name}")
+        cli("warmup --out own", figures=True)
+        cli("warmup --out own", figures=True)
+        Path("own/figure.png").write_text("my edit")
+        cli("plot --out own", figures=True)
+        mine = {name: text.decode() for name, text in contents("own").items() if text.startswith(b"my ")}
+        assert mine == {
+            "results.1.json": "my results.json",
+            "figure.1.png": "my figure.png",
+            "reliability.png": "my reliability.png",
+            "figure.2.png": "my edit",
+        }
+        assert len(contents("own")) == 6
+
+    def test_another_experiment_sets_the_whole_run_aside_and_the_same_one_replaces_it(self, cli):
+        first = f"{SMOKE} --calibrate conv --transcripts"
+        cli(first, figures=True)
+        cli("show", figures=True)
+        names = set(contents("runs/maze"))
+        cli(first.replace("--device cpu", "--out ./runs/maze/"), figures=True)
+        cli("show --maze 2", figures=True)
+        before = contents("runs/maze")
+        assert set(before) == names
+
+        cli(f"{SMOKE} --confidence 0.5 --transcripts", figures=True)
+        assert cli.news.count("is kept as") == 1
+        after = contents("runs/maze")
+        assert {name: after["{}.1.{}".format(*name.rsplit(".", 1))] for name in before} == before
+        assert not {"reliability.png", "conversation.png", "gpt-prob-c0.3-a0.5.csv"} & set(after)
+
+    def test_show_finds_the_models_from_anywhere_and_never_trains(self, cli, monkeypatch):
+        Path("mazes.txt").write_text("@...\n###.\n###.\n###*\n")
+        cli(f"{SMOKE} --models nets --test-mazes mazes.txt --out {Path('run').absolute()}")
+        shown = cli("show --out run --device cpu")
+        monkeypatch.setattr(gpt, "Trainer", None)
+        monkeypatch.chdir("nets")
+        assert cli("show --out ../run --device cpu") == shown
+        assert len(train.load_agents("../run", device="cpu")) == 2
+        next(Path().glob("round2-*")).unlink()
+        assert "they are missing" in cli("show --out ../run --device cpu", 2)
+
+    @pytest.mark.parametrize(
+        "line, owner, method, name",
+        [
+            ("warmup", Path, "write_text", "results.json"),
+            (SMOKE, np, "savez", "round1-"),
+            (f"{SMOKE} --transcripts", csv, "writer", "gpt-prob.csv"),
+            (f"calibrate {ROOT.as_posix()}/examples/conversations.csv --folds 2", Path, "write_text", "deploy.json"),
+        ],
+    )
+    def test_a_full_disk_names_the_file_and_leaves_no_litter(self, cli, monkeypatch, line, owner, method, name):
+        def full(file, *args, **options):
+            if isinstance(file, Path):
+                file.touch()
+            raise OSError(28, "No space left on device")
+
+        monkeypatch.setattr(owner, method, full)
+        assert re.search(rf"error: \S*[/\\]{name}\S*: No space left", cli(line, 2))
+        assert not [path for path in Path().rglob("*") if re.search("tmp|draft", path.name)]
 
 
 # The maze experiment
@@ -1817,6 +2043,23 @@ class TestMazeExperiment:
         source = MazeSource(6, 0.3, 2, seed=0)
         walls = [source.draw(purpose, 300).walls for purpose in ("train", "calibrate", "test")]
         assert len(np.unique(np.concatenate(walls), axis=0)) == 900
+
+    def test_calibrators_never_see_the_scored_mazes(self, cli, monkeypatch):
+        fitted_on = []
+        fit = mazes.fit_calibrator
+        monkeypatch.setattr(mazes, "fit_calibrator", lambda *args: fitted_on.append(args[3].tolist()) or fit(*args))
+        cli(f"{SMOKE} --calibrate conv")
+        source = MazeSource(4, 0.3, 2, seed=0)
+        assert fitted_on == [source.draw("calibrate", 100).steps.move.tolist()] * 2
+        assert fitted_on[0] != source.draw("test", 100).steps.move.tolist()
+
+    @pytest.mark.parametrize("protocol", ["prob", "action"])
+    def test_the_scored_calibration_loss_knows_the_previous_message(self, protocol):
+        """Round 2 gives the base rate, which is calibrated alone, but not given round 1's perfect message."""
+        correct = np.eye(4)[self.TEST.steps.move]
+        base_rate = np.broadcast_to(correct.mean(0), correct.shape)
+        _, second = rows.score({Arm("gpt", protocol): np.array([[correct], [base_rate]])}, self.TEST)
+        assert second["calibration_loss"] == pytest.approx(np.linalg.norm(base_rate - correct, axis=1).mean())
 
     def test_several_seeds_are_the_single_runs_with_their_mean_and_range(self, cli):
         out = cli(f"{SMOKE} --seed 3 4 --calibrate conv --calibrator mlp", figures=True)
@@ -1913,7 +2156,7 @@ class TestKeptModels:
         first, second = sorted(Path("runs/maze/models").iterdir())
         shutil.copy(first, second)
         assert "other settings" in cli(SMOKE, 2)
-        monkeypatch.setattr(kept_models, "FORMAT", 0)
+        monkeypatch.setattr(saved_models, "FORMAT", 0)
         assert "has format 1" in cli(SMOKE, 2)
 
     @posix_only
@@ -2054,6 +2297,26 @@ class TestChatExperiment:
             assert "Round 2" in out
             assert "the values of column group" in out
 
+    def test_calibrators_never_see_the_scored_mazes(self, cli, server, monkeypatch):
+        fitted_on = []
+        fit = chat_models.fit_calibrator
+        monkeypatch.setattr(
+            chat_models, "fit_calibrator", lambda *args: fitted_on.append(args[3].tolist()) or fit(*args)
+        )
+        cli(f"{server.command} --calibrate conv --n-test 4")
+        source = MazeSource(3, 0.3, 2, seed=0)
+        assert fitted_on == [source.draw("calibrate", 4).steps.move.tolist()] * 2
+        assert fitted_on[0] != source.draw("test", 4).steps.move.tolist()
+
+    def test_another_model_sets_the_first_ones_run_aside(self, cli, server):
+        cli(server.command)
+        before = contents("runs/llm")
+        cli(f"{server.command} --workers 2 --timeout 9 --max-calls 0")
+        assert set(contents("runs/llm")) == set(before)
+        cli(f"{server.command} --model other")
+        assert contents("runs/llm")["prob.1.csv"] == before["prob.csv"]
+        assert json.loads(contents("runs/llm")["results.1.json"])["config"]["model"] == ["scripted"]
+
     def test_a_prompt_shows_the_speakers_view_alone(self, cli, server):
         cli(f"{server.command} --n-test 1 --protocol action --workers 1")
         grids = [re.findall(r"^[@.#?] [.#?] [.#?*]$", body["prompt"], re.MULTILINE) for body in server.seen[:2]]
@@ -2113,7 +2376,7 @@ class TestChatExperiment:
         assert len(transcripts.read("runs/llm/prob.partial.csv").p) == 4
 
     def test_a_second_run_in_the_folder_is_refused(self, cli, server):
-        output.prepare("runs/llm")
+        folders.prepare("runs/llm")
         with chat_models.only_run_in("runs/llm"):
             assert "another run is using runs/llm" in cli(server.command, 2)
         assert not server.seen
@@ -2151,9 +2414,11 @@ class TestChatExperiment:
 HEADER = ["conversation", "round", "label", "p_a", "p_b", "p_c", "p_d"]
 
 
-def write_log(path, messages, y):
-    lines = [[i, k, "abcd"[y[i]], *p] for k, sent in enumerate(messages, 1) for i, p in enumerate(sent)]
-    transcripts.write(path, HEADER, lines)
+def write_log(path, messages, y, columns=(0, 1, 2, 3)):
+    """The columns of the actions a, b, c and d stand in this order."""
+    columns = list(columns)
+    lines = [[i, k, "abcd"[y[i]], *p[columns]] for k, sent in enumerate(messages, 1) for i, p in enumerate(sent)]
+    transcripts.write(path, HEADER[:3] + [HEADER[3 + column] for column in columns], lines)
 
 
 def live_conversation(n, seed, calibrators=()):
@@ -2220,12 +2485,105 @@ class TestOwnData:
     def test_extending_on_the_wrong_log_or_file_is_noticed(self, cli):
         write_log("raw.csv", *live_conversation(400, 0))
         cli("calibrate raw.csv --folds 2")
-        assert "has no round 4" in cli("calibrate raw.csv --extend runs/calibrate/calibrators.json", 2)
-        out = cli("calibrate raw.csv --extend runs/calibrate/deploy.json --folds 2")
+        write_log("again.csv", *live_conversation(400, 1))
+        assert "has no round 4" in cli("calibrate again.csv --extend runs/calibrate/calibrators.json", 2)
+        out = cli("calibrate again.csv --extend runs/calibrate/deploy.json --folds 2")
         assert "looks uncalibrated" in out
         assert "Safe to deploy" not in out
         assert len(calibrate.load("runs/calibrate/deploy.json")) == 1
         assert len(calibrate.load("runs/calibrate/doubtful.json")) == 2
+
+    @pytest.mark.parametrize("seed", range(4))
+    def test_no_sequence_of_commands_takes_a_deployment_backwards(self, capsys, monkeypatch, seed):
+        monkeypatch.setattr(output, "can_draw", lambda: False)
+        rng = random.Random(seed)
+        deploy = Path("runs/calibrate/deploy.json")
+        logs = []
+        used = []  # the log behind each deployed round
+        longest = 0
+        for step in range(14):
+            before = json.loads(deploy.read_text())["calibrators"] if step else []
+            if not logs or rng.random() < 0.6:
+                logs.append(live_conversation(25, 100 * seed + step, calibrate.load(deploy) if step else []))
+            log = rng.choice([len(logs) - 1, len(logs) - 1, rng.randrange(len(logs))])
+            write_log("log.csv", *logs[log], columns=rng.sample(range(4), 4))
+            file = rng.choice([deploy, deploy, *sorted(deploy.parent.glob("deploy.*.json"))[-1:]])
+            mode = rng.choice(["", "--extend", "--extend", "--apply"]) if step else ""
+            saved = set(contents(deploy.parent).values()) - {contents(deploy.parent).get("results.json")}
+            status = train.main(["calibrate", "log.csv", "--folds", "2", *([mode, str(file)] if mode else [])])
+            out = capsys.readouterr().out
+
+            after = json.loads(deploy.read_text())["calibrators"]
+            assert saved <= set(contents(deploy.parent).values())
+            assert len(before) <= len(after) <= len(before) + 1
+            assert all(entry["actions"] == after[0]["actions"] for entry in after)
+            if mode == "--extend" and file == deploy:
+                assert (after == before) == (log in used or len(before) == 3)
+                assert status == 0 or log not in used
+            if len(before) > 1:
+                assert after[: len(before)] == before
+            if mode == "--apply" or (len(before) > 1 and not mode):
+                assert after == before
+                assert mode or "use another --out" in out
+            elif not mode:
+                used = [log]
+            elif after != before:
+                used = [*used, log] if after[:-1] == before else [None] * (len(after) - 1) + [log]
+                assert len({entry["source"] for entry in after}) == len(after)
+            longest = max(longest, len(after))
+        assert longest > 1
+
+    def test_a_log_in_another_order_extends_to_the_same_calibrator(self, cli):
+        write_log("raw.csv", *live_conversation(100, 0))
+        cli("calibrate raw.csv --folds 2")
+        live = live_conversation(100, 1, calibrate.load("runs/calibrate/deploy.json"))
+        forecasts = []
+        for out, columns in ("same", [0, 1, 2, 3]), ("other", [2, 0, 3, 1]):
+            write_log("live.csv", *live, columns)
+            cli(f"calibrate live.csv --folds 2 --extend runs/calibrate/deploy.json --out {out}")
+            forecasts.append(calibrate.load(f"{out}/deploy.json")[1].predict(live[0][1], live[0][0]))
+        assert forecasts[1] == pytest.approx(forecasts[0], abs=1e-6)
+
+    def test_a_round_that_was_found_worse_passes_reports_on(self, cli):
+        p, y = dirichlet_forecasts(300, 20)
+        names = [f"x{i}" for i in range(20)]
+        lines = [[i, k, names[y[i]], *p[i]] for i in range(300) for k in (1, 2)]
+        transcripts.write("log.csv", HEADER[:3] + [f"p_{name}" for name in names], lines)
+        out = cli("calibrate log.csv --calibrator paper --folds 2")
+        assert "worse in rounds 1 to 2, so reports are passed on" in out
+        assert "Safe to deploy" not in out
+        p[0] = np.eye(20)[0]
+        assert calibrate.load("runs/calibrate/deploy.json")[0].predict(p) == pytest.approx(p, abs=1e-9)
+        assert calibrate.load("runs/calibrate/calibrators.json")[1].predict(p, p[::-1]) == pytest.approx(p, abs=1e-9)
+
+    @pytest.mark.parametrize(
+        "actions, header, status",
+        [(None, "p_a,p_b,p_c", 0), (None, "p_a,p_b", 2), ([0, 1, 2], "p_0,p_1,p_2", 0), ([0, 1, 2], "p_a,p_b,p_c", 2)],
+    )
+    def test_a_calibrator_from_the_library_applies_or_is_refused(self, cli, actions, header, status):
+        calibrator = calibrate.Calibrator(actions=actions).fit(*dirichlet_forecasts(20, 3))
+        calibrator.save("c.json")
+        Path("log.csv").write_text(f"{header}\n0.7,0.3{',0' * (header.count(',') - 1)}\n")
+        out = cli("calibrate log.csv --apply c.json", status)
+        if status:
+            assert "c.json needs" in out
+        else:
+            assert transcripts.read("runs/calibrate/calibrated.csv").p[0] == pytest.approx(
+                calibrator.predict([0.7, 0.3, 0])
+            )
+
+    @pytest.mark.parametrize("header", ["p_a,p_b", "p_b,p_a"])
+    def test_a_tie_shares_its_credit(self, cli, header):
+        Path("log.csv").write_text(f"label,{header}\n" + "".join(f"{label},0.5,0.5\n" for label in "abbb"))
+        cli("calibrate log.csv")
+        assert curve("runs/calibrate", "accuracy", calibrate="none") == [0.5]
+
+    def test_the_rounds_with_too_few_rows_take_one_line(self, cli):
+        lines = [[i, k, "ab"[i % 2], 0.6, 0.4] for i in range(40) for k in range(1, 7 if i < 3 else 3)]
+        transcripts.write("log.csv", HEADER[:5], lines)
+        out = cli("calibrate log.csv --folds 2")
+        assert re.findall(r"^Round (\d+):", out, re.MULTILINE) == ["1", "2"]
+        assert re.search("Too few rows .*: rounds 3 to 6", out)
 
     def test_copies_of_a_question_are_not_new_evidence(self, cli):
         p, _, y = bayes_forecasts(60)
@@ -2255,10 +2613,10 @@ class TestOwnData:
     def test_nothing_of_an_earlier_run_is_lost(self, cli):
         cli("warmup --out runs/calibrate")
         for name, seed in ("a.csv", 0), ("b.csv", 1):
-            before = {path.read_bytes() for path in Path("runs/calibrate").iterdir()}
+            before = set(contents("runs/calibrate").values())
             write_log(name, *live_conversation(20, seed))
             cli(f"calibrate {name} --folds 2")
-            assert before < {path.read_bytes() for path in Path("runs/calibrate").iterdir()}
+            assert before < set(contents("runs/calibrate").values())
             assert "is kept as" in cli.news
 
     @pytest.mark.parametrize(
@@ -2414,6 +2772,11 @@ class TestExamples:
     def test_gpts_on_another_task(self):
         accuracy = example("own_task")["main"](steps=120)
         assert accuracy["probabilities"][1] > accuracy["actions"][1] + 0.05
+
+    def test_forests_on_halves_of_digits_match_one_that_sees_all(self):
+        accuracy = example("digits")["main"](trees=40)
+        alone, *_, together = accuracy["probabilities"]
+        assert together > max(alone + 0.06, accuracy["one forest, all pixels"][0] - 0.015)
 
     def test_the_oracle_on_another_task(self):
         accuracy = example("own_oracle")["main"]()

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import report
-from experiments import output
+from experiments import configs, folders, output
 from report import InputError
 
 # ---- The commands ----
@@ -93,10 +93,13 @@ def _calibrate(args: Namespace) -> None:
     """
     import calibrate
     import transcripts
-    from experiments import own_data
+    from experiments import deployment, own_data, own_data_report
 
     with _as_input_errors(transcripts.FileError, calibrate.FileError):
-        _experiment(args, own_data.run, own_data.describe)
+        try:
+            _experiment(args, own_data.run, own_data_report.describe)
+        except deployment.UsedAlready as nothing_new:
+            print(report.printable(str(nothing_new)))
 
 
 def _show(args: Namespace) -> None:
@@ -105,8 +108,7 @@ def _show(args: Namespace) -> None:
     import llm
     from experiments import one_conversation
 
-    run = _stored_flags(args.out, ["maze", "sweep", "llm"])
-    run.device = args.device
+    run = _stored_flags(args.out, ["maze", "sweep", "llm"], args.device)
     run.test_mazes = args.test_mazes or run.test_mazes
     with _as_input_errors(llm.ChatError, calibrate.FileError):
         one_conversation.show(args, run)
@@ -133,27 +135,33 @@ def _claims(args: Namespace) -> None:
 
 def _plot(args: Namespace) -> None:
     """Draw the figures again from the results.json in --out."""
-    output.draw_figures(args.out)
+    results = report.load(args.out)
+    if results["config"]["command"] != "claims" and output.can_draw():
+        from experiments import figures
+
+        for path in figures.draw(args.out, results):
+            output.say(f"Drew {path}.")
 
 
 def _experiment(
     args: Namespace, run: Callable[[Namespace], dict[str, Any]], describe: Callable[[Namespace, dict[str, Any]], str]
 ) -> None:
     start = time.monotonic()
-    output.prepare(args.out)
+    folders.prepare(args.out)
     with _devices(args):
-        results = {"config": _config(args), **run(args)}
+        results = {"config": configs.of(args), **run(args)}
     if output.is_first_process():
-        path = output.save_results(args.out, results)
+        path = folders.save_results(Path(args.out), results)
         print(describe(args, results), flush=True)
-        output.draw_figures(args.out)
+        _plot(args)
         output.say(f"Wrote {path} after {report.duration(time.monotonic() - start)}.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status. Bad input gets one line, and a bug gets its traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a console that lacks a character shows "?"
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # files and pipes get UTF-8, and a poor console shows "?"
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
     try:
         args = _parse(argv)
         command, _ = _COMMANDS[args.command]
@@ -169,19 +177,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def load_agents(folder: str | Path, protocol: str = "prob") -> list[Callable[[Any, Any], Any]]:
-    """The honest speakers of a finished maze run, one for each round, for collabgap.converse.
+def load_agents(folder: str | Path, protocol: str = "prob", device: str = "auto") -> list[Callable[[Any, Any], Any]]:
+    """The honest speakers of a finished maze run, one for each round, for collabgap.converse. Nothing is trained.
 
-    They take maze.views() of that run's size. Of several seeds, the first is loaded.
+    They take maze.views() of that run's size. Of several seeds, the first is loaded. `device` is as for --device.
     """
     from experiments import maze_networks
 
-    run = _stored_flags(str(folder), ["maze", "sweep"])
-    run.device = "auto"
-    learner = maze_networks.learner(run, run.seed[0])
-    if protocol not in ("prob", "action") or not learner.has_kept(protocol, run.rounds):
-        raise InputError(f"{learner.folder} has no agents for {protocol!r}: run maze with --protocol prob or action")
-    return learner.kept_speakers(protocol, run.rounds)
+    run = _stored_flags(str(folder), ["maze", "sweep"], str(device))
+    return maze_networks.learner(run, run.seed[0]).load(protocol, run.rounds)
 
 
 # ---- The flags ----
@@ -577,24 +581,19 @@ def _shown(value: Any) -> str:
 # ---- Flags in results.json, devices and errors ----
 
 
-def _config(args: Namespace) -> dict[str, Any]:
-    """Every flag of the command. One seed is stored as a number."""
-    config = dict(vars(args))
-    if isinstance(config.get("seed"), list) and len(args.seed) == 1:
-        config["seed"] = args.seed[0]
-    return config
-
-
-def _stored_flags(folder: str, commands: Sequence[str]) -> Namespace:
-    """The flags of the finished run in a folder."""
-    config = report.load(folder)["config"]
+def _stored_flags(folder: str, commands: Sequence[str], device: str) -> Namespace:
+    """The flags of the finished run in a folder, to play it again from here, on this device."""
+    results = report.load(folder)
+    config = results["config"]
     if config["command"] not in commands:
         raise InputError(f"{folder} holds a {config['command']} run: name the folder of one of {', '.join(commands)}")
     args = _parser().parse_args([config["command"]])
     _fill_in_defaults(args)
     if unknown := set(config) - set(vars(args)):
         raise InputError(f"the run in {folder} has the unknown setting {min(unknown)}: upgrade collabgap")
-    vars(args).update(output.released_values(config.get("encoding")) | config, out=folder)
+    vars(args).update(configs.legacy_values(config.get("encoding")) | config, out=folder, device=device)
+    for name in {"models", "test_mazes"} & set(config):
+        setattr(args, name, folders.located(config[name], folder, results))
     if not isinstance(args.seed, list):
         args.seed = [args.seed]
     return args

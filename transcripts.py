@@ -491,6 +491,8 @@ def write(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[Any]]
                 for row in chain([header], rows):
                     writer.writerow(map(_csv_cell, row))
         draft.replace(path)
+    except OSError as error:  # a full disk names no file
+        raise OSError(error.errno, error.strerror, error.filename or str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
 

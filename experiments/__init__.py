@@ -13,12 +13,14 @@ Experiments that those scripts, or train.py, call:
 
 What they share:
 
-    arms         the ways to hold a conversation     maze_sets      drawing the mazes to train, calibrate and score on
-    networks     a trained network as a speaker      maze_networks  what each network reads of a maze
-    kept_models  a trained network's file            chat_log       the transcripts of a chat run
-    rows         the rows of results.json            tables         those rows as text
-    parity_rows  both of these, for parity           figures        those rows as pictures
-    output       the folder of a run                 figure12       one conversation as a picture
-    devices      GPUs and several processes          memory         refusing sizes that cannot fit
-    randomness   one random stream for each purpose
+    arms          the ways to hold a conversation     maze_sets        the mazes to train, calibrate and score on
+    networks      a trained network as a speaker      maze_networks    what each network reads of a maze
+    saved_models  a trained network's file            chat_log         the transcripts of a chat run
+    rows          the rows of results.json            tables           those rows as text
+    parity_rows   both of these, for parity           figures          those rows as pictures
+    folders       the folder of a run                 figure12         one conversation as a picture
+    configs       a run's flags, as they are stored   output           news on standard error
+    deployment    the rule for deploy.json            own_data_report  what the calibrate command prints
+    devices       GPUs and several processes          memory           refusing sizes that cannot fit
+    randomness    one random stream for each purpose
 """

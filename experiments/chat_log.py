@@ -12,7 +12,8 @@ import numpy as np
 import llm
 import transcripts
 from collabgap import Retelling, Speaker
-from experiments import rows
+from experiments import folders, rows
+from experiments.configs import Config
 from experiments.maze_sets import Mazes
 from maze import MOVES
 
@@ -55,13 +56,13 @@ class Log:
 
         return speak
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, config: Config) -> None:
         """A transcript file: what was sent under p_, and the model's own report under raw_p_."""
         numbers = [f"{kind}_{move}" for kind in ("p", "raw_p") for move in MOVES]
+        header = ["conversation", "round", "label", *numbers, "view", "text", "group"]
         if self.said:
-            transcripts.write(
-                path, ["conversation", "round", "label", *numbers, "view", "text", "group"], self._lines()
-            )
+            with folders.writing(path, config) as draft:
+                transcripts.write(draft, header, self._lines())
 
     def _lines(self) -> Iterator[list[Any]]:
         for said in self.said:

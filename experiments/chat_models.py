@@ -19,7 +19,7 @@ import llm
 import maze
 import report
 from collabgap import Retelling, Speaker
-from experiments import memory, output, rows, tables
+from experiments import configs, folders, memory, rows, tables
 from experiments.arms import PAPER_CALIBRATOR, Arm, as_repair, calibrator_title, fit_calibrator
 from experiments.chat_log import Draw, Log
 from experiments.maze_sets import Mazes, MazeSource
@@ -32,17 +32,18 @@ ADVICE = "try --structured, or more --max-tokens"
 
 def run(args: Namespace) -> dict[str, Any]:
     memory.check_mazes(args, len(arms(args)), rollouts=args.rollouts)
+    config = configs.of(args)
     logs: dict[str, Log] = {}  # by the name of their transcript
     with only_run_in(args.out), closing(connect(args)) as client:
         try:
             results = rows.over_seeds(args.seed, lambda seed: run_seed(args, seed, client, logs))
         except BaseException:  # a run that stops keeps its conversations so far, beside any finished run's
             for name, log in logs.items():
-                log.write(Path(args.out, f"{name}.partial.csv"))
+                log.write(Path(args.out, f"{name}.partial.csv"), config)
             raise
         for name, log in logs.items():
-            log.write(Path(args.out, f"{name}.csv"))
-            Path(args.out, f"{name}.partial.csv").unlink(missing_ok=True)
+            log.write(Path(args.out, f"{name}.csv"), config)
+            folders.remove(Path(args.out, f"{name}.partial.csv"), config)
     return results | {"dropped": sorted(client.dropped), "rejections": dict(client.rejections)}
 
 
@@ -54,7 +55,7 @@ def run_seed(args: Namespace, seed: int, client: llm.Client, logs: dict[str, Log
     biases = []
     for arm in arms(args):
         log = Log({"test": test, "calibrate": calibration})
-        logs[output.seeded_name(arm.slug, seed, args.seed)] = log
+        logs[folders.seeded_name(arm.slug, seed, args.seed)] = log
         before = Counter(client.usage)
         forecasts = walk(speakers_for(arm, args, seed, client, log), arm, test, args.rollouts, seed)
         if not np.isnan(forecasts).all():  # an arm without one readable reply has no success rate, not one of 0
@@ -214,7 +215,7 @@ def connect(args: Namespace) -> llm.Client:
     )
 
 
-def play(args: Namespace, seed: int, test: Mazes) -> Played:
+def replay(args: Namespace, seed: int, test: Mazes) -> Played:
     """The first rollout of every arm, for the show command."""
     log_mazes = {"test": test, "calibrate": calibration_set(args, seed)}
     with closing(connect(args)) as client:

@@ -21,7 +21,7 @@ def present() -> list[str]:
     names = []
     if torch.cuda.is_available():
         names.append("cuda")
-    if torch.backends.mps.is_available():
+    if torch.backends.mps.is_available() and "WORLD_SIZE" not in os.environ:  # torchrun's gloo does not serve MPS
         names.append("mps")
     return [*names, "cpu"]
 
@@ -43,6 +43,19 @@ def choose(name: str) -> torch.device:
         output.say(f"A training step fails on {device} ({reason}), so the CPU is used.")
         return torch.device("cpu")
     return torch.device(device)
+
+
+def choose_for(name: str, tokens: int) -> torch.device:
+    """As choose(), for batches of so many tokens. A weight's gradient is a matrix product with that inner dimension."""
+    device = choose(name)
+    if device.type != "mps" or tokens < 32_767:
+        return device
+    risk = f"On M1 and M2, torch's matrix product can be wrong for a batch of {tokens:,} tokens (pytorch issue 193487)"
+    if name == "auto":
+        output.say(f"{risk}, so the CPU is used.")
+        return torch.device("cpu")
+    output.say(f"Warning: {risk}. Use a smaller --batch, or --device cpu.")
+    return device
 
 
 def try_training(device: str) -> None:

@@ -19,7 +19,7 @@ CELL_COLOURS = ListedColormap(["white", "0.15", "0.8", "white", "white"])  # in 
 MOST_ARMS = 8  # a sweep has dozens
 
 
-def draw(conversation: Conversation, path: Path) -> Path:
+def draw(conversation: Conversation, path: Path) -> None:
     arms = list(conversation.forecasts.items())[:MOST_ARMS]
     rounds = max(len(forecasts) for _, forecasts in arms)
     figure = Figure(figsize=(max(9, 1.9 * rounds), 3.2 + 1.5 * len(arms)), layout="constrained")
@@ -41,7 +41,6 @@ def draw(conversation: Conversation, path: Path) -> Path:
             else:
                 axes.set_axis_off()
     figure.savefig(path, dpi=130)
-    return path
 
 
 def draw_view(axes: Any, view: np.ndarray) -> None:

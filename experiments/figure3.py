@@ -56,7 +56,7 @@ def train_agents(
 ) -> list[Speaker]:
     """A fresh GPT for each round, trained on the messages of the round before."""
     if learner.has_kept(protocol, rounds):
-        return learner.kept_speakers(protocol, rounds)
+        return learner.load(protocol, rounds)
     for pool, last_round in learner.pools(rounds):
         rng = stream(learner.plan.seed, "train", pool)
         bits = parity.sample(learner.n_train, len(alphas), rng)

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from experiments import tables
+from experiments import folders, tables
 from experiments.arms import Arm, calibrator_title
 from experiments.rows import Row, curves, spread
 
@@ -42,11 +42,13 @@ def draw(folder: str | Path, results: dict[str, Any]) -> list[Path]:
         painters["figure.png"] = by_command[config["command"]]
     if any(row.get("reliability") and row["calibrate"] != "none" for row in rows):
         painters["reliability.png"] = reliability
-    Path(folder, "reliability.png").unlink(missing_ok=True)  # an earlier run's would pass for this one's
+    else:  # the same command may have drawn one from other data
+        folders.remove(Path(folder, "reliability.png"), config)
     for name, paint in painters.items():
         figure = Figure(figsize=(7, 4), layout="constrained")
         paint(figure, rows, config)
-        figure.savefig(Path(folder, name), dpi=130)
+        with folders.writing(Path(folder, name), config) as draft:
+            figure.savefig(draft, dpi=130)
     return [Path(folder, name) for name in painters]
 
 

@@ -15,7 +15,7 @@ import collabgap
 import report
 import transcripts
 from collabgap import Speaker
-from experiments import maze_networks, maze_oracle, memory, output, rows, tables
+from experiments import configs, folders, maze_networks, maze_oracle, memory, output, rows, tables
 from experiments.arms import Arm, as_repair, calibrator_title, fit_calibrator, list_arms
 from experiments.maze_sets import Mazes, MazeSource
 from experiments.networks import Learner
@@ -33,8 +33,9 @@ def run_seed(args: Namespace, seed: int) -> dict[str, Any]:
     played = play(args, seed, test)
     if args.transcripts and output.is_first_process():
         for arm, forecasts in played.items():
-            name = output.seeded_name(f"{arm.model}-{arm.slug}", seed, args.seed)
-            write_transcript(Path(args.out, f"{name}.csv"), rows.messages(arm, forecasts[:, 0]), test)
+            name = folders.seeded_name(f"{arm.model}-{arm.slug}", seed, args.seed)
+            with folders.writing(Path(args.out, f"{name}.csv"), configs.of(args)) as draft:
+                write_transcript(draft, rows.messages(arm, forecasts[:, 0]), test)
     return {
         "mazes": len(test.walls),
         "rows": rows.score(played, test),
@@ -43,7 +44,7 @@ def run_seed(args: Namespace, seed: int) -> dict[str, Any]:
     }
 
 
-def play(args: Namespace, seed: int, test: Mazes) -> Played:
+def play(args: Namespace, seed: int, test: Mazes, may_train: bool = True) -> Played:
     """Every arm's conversations about every step of the test mazes."""
     played: Played = {}
     if "oracle" in args.model:
@@ -53,7 +54,10 @@ def play(args: Namespace, seed: int, test: Mazes) -> Played:
 
     source = MazeSource(args.size, args.wall_density, args.agents, seed)
     learner = maze_networks.learner(args, seed)
-    agents = {protocol: train_agents(learner, source, protocol, args.rounds) for protocol in args.protocol}
+    if may_train:
+        agents = {protocol: train_agents(learner, source, protocol, args.rounds) for protocol in args.protocol}
+    else:
+        agents = {protocol: learner.load(protocol, args.rounds) for protocol in args.protocol}
     calibration = source.draw("calibrate", args.n_calibrate)
 
     arms = trained_arms(args)
@@ -68,10 +72,15 @@ def play(args: Namespace, seed: int, test: Mazes) -> Played:
     return played
 
 
+def replay(args: Namespace, seed: int, test: Mazes) -> Played:
+    """For the show command: a finished run's arms, from its saved models."""
+    return play(args, seed, test, may_train=False)
+
+
 def train_agents(learner: Learner, source: MazeSource, protocol: str, rounds: int) -> list[Speaker]:
     """§5.1: a fresh network for each round, trained on the honest messages of the round before."""
     if learner.has_kept(protocol, rounds):
-        return learner.kept_speakers(protocol, rounds)
+        return learner.load(protocol, rounds)
     for pool, last_round in learner.pools(rounds):  # at the laptop presets, one pool of mazes serves all rounds
         training = source.draw("train", learner.n_train, pool)
         fit_network = learner.fit_function(training.steps.move, protocol, rounds)

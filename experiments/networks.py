@@ -20,10 +20,10 @@ import torch
 
 import gpt
 from collabgap import Speaker, Turn
-from experiments import devices, kept_models, memory, output
+from experiments import devices, memory, output, saved_models
 from experiments.arms import with_protocol
-from experiments.kept_models import ModelFile, Probe
 from experiments.randomness import stream
+from experiments.saved_models import ModelFile, Probe
 from report import InputError, Progress
 
 CHECKPOINT_SECONDS = 60
@@ -85,7 +85,13 @@ class Learner:
     def has_kept(self, protocol: str, rounds: int) -> bool:
         return all(self._file(protocol, k).exists() for k in range(1, rounds + 1))
 
-    def kept_speakers(self, protocol: str, rounds: int) -> list[Speaker]:
+    def load(self, protocol: str, rounds: int) -> list[Speaker]:
+        """The saved speakers. Nothing is trained."""
+        if protocol not in ("prob", "action") or not self.has_kept(protocol, rounds):
+            raise InputError(
+                f"{self.folder} has no agents for {protocol!r}: they are missing, or were never trained. "
+                "Put the run's models there, or run maze again with --protocol prob or action"
+            )
         return [self._kept_speaker(protocol, k, rounds) for k in range(1, rounds + 1)]
 
     def _speaker(self, model: Network, protocol: str) -> Speaker:
@@ -197,7 +203,7 @@ def learner(
     sequences_each: int = 1,
 ) -> Learner:
     """A learner from the training flags and the task's own settings. A maze or world gives `sequences_each`."""
-    device = devices.choose(args.device)
+    device = devices.choose_for(args.device, tokens=args.batch * config.length)
     if args.batch < devices.processes():
         raise InputError(f"--batch {args.batch} cannot be shared among {devices.processes()} processes: raise it")
     memory.check_network(config, args.batch, devices.memory(device))
@@ -213,7 +219,7 @@ def learner(
         favour_hard=task.get("favour_hard", False),
         n_train=args.n_train,
         passes=args.steps * args.batch / (args.n_train * sequences_each),
-        settings=kept_models.without_released_values(settings),
+        settings=saved_models.without_legacy_values(settings),
         folder=Path(args.models or Path(args.out, "models")),
         device=device,
     )

@@ -11,7 +11,7 @@ import numpy as np
 
 import maze
 import report
-from experiments import chat_models, mazes, output, tables
+from experiments import chat_models, folders, mazes, output, tables
 from experiments.arms import Arm, calibrator_title
 from experiments.maze_sets import Mazes
 from experiments.rows import Played
@@ -37,8 +37,9 @@ class Conversation:
 
 def show(args: Namespace, run: Namespace) -> None:
     """`args` are the flags of show, and `run` those of the finished run. Its first seed is shown."""
+    stored = report.load(args.out)
     if args.case != "any" and not args.step:
-        pairs([Arm.of(row) for row in report.load(args.out)["rows"]], args.case)  # refuses before any playing
+        pairs([Arm.of(row) for row in stored["rows"]], args.case)  # refuses before any playing
     seed = run.seed[0]
     script = chat_models if run.command == "llm" else mazes
     test = script.test_set(run, seed)
@@ -57,7 +58,7 @@ def show(args: Namespace, run: Namespace) -> None:
     elif number:
         skipped = number - 1
         test = replace(test, walls=test.walls[[skipped]], owner=test.owner[[skipped]])
-    played = script.play(run, seed, test)
+    played = script.replay(run, seed, test)
 
     candidates = np.arange(len(test.steps.move))
     if number:
@@ -78,7 +79,10 @@ def show(args: Namespace, run: Namespace) -> None:
     if output.can_draw():
         from experiments import figure12
 
-        output.say(f"Drew {figure12.draw(conversation, Path(args.out, 'conversation.png'))}.")
+        path = Path(args.out, "conversation.png")
+        with folders.writing(path, stored["config"]) as draft:
+            figure12.draw(conversation, draft)
+        output.say(f"Drew {path}.")
 
 
 def source(run: Namespace) -> str:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from experiments import output
+from experiments import configs, folders, output
 from report import InputError
 
 FORMAT = 1
@@ -26,10 +25,10 @@ FORMAT = 1
 Tensors = dict[str, torch.Tensor]
 
 
-def without_released_values(settings: dict[str, Any]) -> dict[str, Any]:
-    """A newer setting joins a file's name only where it differs from version 1.0's, whose files so keep theirs."""
-    released = output.released_values(settings.get("encoding"))
-    return {name: value for name, value in settings.items() if (name, value) not in released.items()}
+def without_legacy_values(settings: dict[str, Any]) -> dict[str, Any]:
+    """A newer setting joins a file's name only where it differs from the legacy value, so older files keep theirs."""
+    legacy = configs.legacy_values(settings.get("encoding"))
+    return {name: value for name, value in settings.items() if (name, value) not in legacy.items()}
 
 
 class Probe(NamedTuple):
@@ -85,10 +84,8 @@ class ModelFile:
         header = {"format": FORMAT, "settings": self.settings, "probe": probe, "logits": logits}
         arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in tensors.items()}
         self.folder.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}.tmp")  # a killed run never leaves half a file
-        with draft.open("wb") as file:
+        with folders.drafting(path) as draft, draft.open("wb") as file:  # a killed run never leaves half a model
             np.savez(file, header=json.dumps(header, default=np.ndarray.tolist), **arrays)
-        draft.replace(path)
 
     def _read(self, path: Path, expected: Tensors) -> tuple[Tensors, bool]:
         way_out = "delete it, and that round will be trained again"
