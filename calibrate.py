@@ -887,8 +887,9 @@ def _actions_of(p: Any, actions: list[str] | None) -> list[str] | None:
 def _stems(names: list[Any]) -> list[str]:
     """Names without letter case or a prefix that all share, so that p_yes and prev_yes both match Yes."""
     folded = [_folded(name) for name in names]
-    prefix_length = os.path.commonprefix(folded).rfind("_") + 1
-    return [name[prefix_length:] for name in folded]
+    while all("_" in name for name in folded) and len({name.partition("_")[0] for name in folded}) == 1:
+        folded = [name.partition("_")[2] for name in folded]
+    return folded
 
 
 def _folded(name: Any) -> str:

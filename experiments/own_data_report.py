@@ -34,7 +34,7 @@ def describe(args: Namespace, results: Results) -> str:
         lines.append(f"Skipped {results['bad_rows']:,} bad rows, and {later}.")
     lines = [report.printable(line) for line in lines]
     groups = {row["round"]: row["groups"] for row in results["rows"]}
-    thin = [k for k in list(groups)[1:] if groups[k] < FEW]
+    thin = [k for k in groups if groups[k] < min(FEW, max(groups.values()) / 2)]  # those of a few long conversations
     for bias, words in zip(results["bias"], tables.bias_lines(results["bias"]), strict=True):
         if bias["round"] not in thin:
             lines += ["", *describe_round(results, bias["round"], words)]
