@@ -33,6 +33,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -143,7 +144,7 @@ def speaker(
     """
     _check_speaker(protocol, samples, attempts, actions, prompt)
     write = prompt or _maze_prompt(protocol, digits)
-    read = read_probabilities if protocol == "prob" else read_move
+    read = partial(_probabilities if protocol == "prob" else _move, names=_names(actions))
     schema = _schema(protocol, actions) if structured else None  # ours: the server holds its replies to JSON
     if protocol != "sampled":
         samples = 1
@@ -151,15 +152,10 @@ def speaker(
     def ask(job: tuple[str, list[Any]]) -> tuple[np.ndarray, str | None]:
         """One readable reply, as a forecast and as text."""
         text, draw = job
-        for attempt in range(attempts):
-            reply = client.ask(text, [*draw, attempt], schema)
-            if reply.rejected:
-                break
-            forecast = read(reply.text, actions)
-            if forecast is not None:
-                return forecast, answer(reply.text)
-            client.count("unreadable")
-        return np.full(len(actions), np.nan), None
+        reply, forecast = client._first_readable(text, draw, schema, attempts, read)
+        if forecast is None:
+            return np.full(len(actions), np.nan), None
+        return np.array(forecast), answer(reply.text)
 
     def speak(views: Sequence[Any], received: Any) -> tuple[np.ndarray, Any]:
         prompts = _prompts(write, views, received)  # for each conversation that is still going
@@ -251,30 +247,38 @@ def answer(reply: str) -> str:
 
 def read_move(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray | None:
     """The action that the reply settles on, one-hot: "Move: down", "Answer: B", or the same in other words."""
-    names = _names(actions)
+    p = _move(reply, True, _names(actions))
+    return None if p is None else np.array(p)
+
+
+def _move(reply: str, strict: bool, names: tuple[str, ...]) -> list[float] | None:
     text = re.sub(_ANSWER_BOX, " answer: ", answer(reply))
     if "a" in names:
         text = re.sub(_ARTICLE, "an ", text)
     text = _plain(text)
-    statement = _final(_choices(text, names), text)
-    if statement is None or _disputes_choice(text, statement, names):
+    statement = _final(_choices(text, names), text, strict)
+    if statement is None or (strict and _disputes_choice(text, statement, names)):
         return None
-    return np.array([statement.p.get(name, 0.0) for name in names])
+    return [statement.p.get(name, 0.0) for name in names]
 
 
 def read_probabilities(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray | None:
     """The reply's last probabilities: by name, as in "down: 0.7, right: 0.3", or as a vector in the actions' order."""
-    names = _names(actions)
+    p = _probabilities(reply, True, _names(actions))
+    return None if p is None else np.array(p)
+
+
+def _probabilities(reply: str, strict: bool, names: tuple[str, ...]) -> list[float] | None:
     text = _plain(answer(reply))
-    statement = _final(_lists(text, names) + _vectors(text, names), text)
-    if statement is None or _disputes_numbers(text, statement, names):
+    statement = _final(_lists(text, names) + _vectors(text, names), text, strict)
+    if statement is None or (strict and _disputes_numbers(text, statement, names)):
         return None
     p = np.array([statement.p.get(name, 0.0) for name in names])
     total = sum(statement.p.values())
     error = min(abs(total - 1), abs(total / 100 - 1))  # percentages may lack their sign
     slack = 0.1 if len(statement.p) == len(names) else 0.011  # leave out an action only if nothing is left for it
     if round(error, 9) <= slack and p.min() >= 0:
-        return p / p.sum()
+        return (p / p.sum()).tolist()
     return None
 
 
@@ -444,9 +448,11 @@ def _is_own(statement: _Statement, text: str) -> bool:
     return not re.search(_NOT_OWN, thought)
 
 
-def _final(statements: list[_Statement], text: str) -> _Statement | None:
+def _final(statements: list[_Statement], text: str, strict: bool) -> _Statement | None:
     """The model's last statement of its own, unless it is unclear that this replaces an earlier one."""
     own = [statement for statement in statements if _is_own(statement, text)]
+    if not strict:
+        return max(own or statements, key=lambda statement: statement.start, default=None)
     if not own:
         return None
     *drafts, last = sorted(own, key=lambda statement: statement.start)
@@ -637,6 +643,35 @@ class Client:
         if reply.truncated:
             return replace(reply, text="")
         return reply
+
+    def _first_readable(
+        self, prompt: str, draw: list[Any], schema: Any, attempts: int, read: Callable[[str, bool], Any]
+    ) -> tuple[Reply, Any]:
+        """Ask until read(text, strict) gives something other than None. Returns the last reply, and that reading.
+
+        Each reading is stored, so a run replays whatever becomes of its reader. Versions 1.0 and 1.1 stored none.
+        They asked again after every reply that they could not read, so they took the last one that is stored, unless
+        it was their last attempt. If we doubt a reply that they took, it is read with strict=False.
+        """
+        keys = [_cache_key(self.base_url, self._body(prompt, schema), [*draw, i]) for i in range(attempts)]
+        stored = {i: reply for i, key in enumerate(keys) if (reply := self._cache.get(key))}
+        for attempt, key in enumerate(keys):
+            if attempt < max(stored, default=0) and attempt in stored and not self._cache.readings(key):
+                self._record(stored[attempt])
+                self.count("unreadable")
+                continue
+            reply = self.ask(prompt, [*draw, attempt], schema)
+            if reply.rejected:
+                break
+            if not (readings := self._cache.readings(key)):
+                readings = [read(reply.text, True)]
+                if readings == [None] and reply == stored.get(attempt) and attempt + 1 < attempts:
+                    readings = [read(reply.text, False)]
+                self._cache.put_reading(key, readings[0])
+            if readings[0] is not None:
+                return reply, readings[0]
+            self.count("unreadable")
+        return reply, None
 
     def _fetch(self, key: str, body: dict[str, Any]) -> Reply:
         cached = self._cache.get(key)
@@ -1182,6 +1217,7 @@ class _Cache:
         if verdict != "ok":
             raise self._damaged(verdict.splitlines()[-1])
         self._sql("CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, reply TEXT NOT NULL)")
+        self._sql("CREATE TABLE IF NOT EXISTS readings (key TEXT PRIMARY KEY, reading TEXT NOT NULL)")
         self._sql("CREATE TABLE IF NOT EXISTS dropped (endpoint TEXT, name TEXT, PRIMARY KEY (endpoint, name))")
         if version < _FORMAT:
             self._sql(f"PRAGMA user_version = {_FORMAT}")
@@ -1204,6 +1240,12 @@ class _Cache:
             if rows:
                 self._sql("REPLACE INTO replies VALUES " + ", ".join(["(?, ?)"] * len(rows)), *itertools.chain(*rows))
                 del self._unsaved[: len(rows)]
+
+    def readings(self, key: str) -> list[Any]:
+        return [json.loads(text) for (text,) in self._sql("SELECT reading FROM readings WHERE key = ?", key)]
+
+    def put_reading(self, key: str, reading: Any) -> None:
+        self._sql("REPLACE INTO readings VALUES (?, ?)", key, json.dumps(reading))
 
     def dropped(self, endpoint: str) -> set[str]:
         return {name for (name,) in self._sql("SELECT name FROM dropped WHERE endpoint = ?", endpoint)}

@@ -1118,15 +1118,15 @@ def move_in(reply, actions=llm.MOVES):
     return None if one_hot is None else actions[one_hot.argmax()]
 
 
-def released_cache(server, replies):
+def released_cache(server, replies, draw="{}"):
     """An open cache as version 1.0.0 wrote it, with a write-ahead log. Draw i of the prompt "Hi" has replies[i]."""
     cache = sqlite3.connect("released.sqlite", isolation_level=None)
     cache.executescript("PRAGMA user_version = 1; PRAGMA journal_mode = WAL")
     cache.execute("CREATE TABLE replies (key TEXT PRIMARY KEY, reply TEXT NOT NULL)")
     request = '{"max_tokens": 2048, "messages": [{"content": "Hi", "role": "user"}], "model": "m", '
     request += '"reasoning_effort": "low", "temperature": 1.0}'
-    for draw, fields in enumerate(replies):
-        key = hashlib.sha256(f'["{server.url}", {request}, {draw}]'.encode()).hexdigest()
+    for i, fields in enumerate(replies):
+        key = hashlib.sha256(f'["{server.url}", {request}, {draw.format(i)}]'.encode()).hexdigest()
         reply = {"text": "", "tokens": 0, "retries": 0, "truncated": False, "rejected": ""} | fields
         cache.execute("INSERT INTO replies VALUES (?, ?)", [key, json.dumps(reply)])
     return closing(cache)
@@ -1362,6 +1362,36 @@ class TestChatSpeaker:
         assert np.isnan(forecast[1]).all()
         assert [client.usage[name] for name in ("calls", "unreadable", "lost")] == [4, 2, 1]
         assert server.seen[-1]["prompt"] == "easy: It fits.\nAnswer: B"  # without the hidden reasoning
+
+    @pytest.mark.parametrize(
+        "stored, move, sent",
+        [
+            (["Move: up", "Move: left"], "left", 0),  # the release could not read the first
+            (["", "Move: left"], "left", 0),
+            (["Move: left\nRight is tempting."], "left", 0),  # it took a reply that we doubt
+            (["Hard to say."], "down", 1),  # it was stopped between two attempts
+            (["Hm.", "Hm.", "Move: left\nWait, no."], None, 0),
+        ],
+    )
+    def test_a_released_run_goes_on_from_the_reply_that_it_took(self, server, connect, stored, move, sent):
+        with released_cache(server, [{"text": text} for text in stored], draw="[0, 1, 0, {}]"):
+            server.always(completion("Move: down"))
+        speak = llm.speaker(connect(cache="released.sqlite"), "action", attempts=3, prompt=lambda view, _: view)
+        for _ in range(2):
+            [forecast], _ = speak(["Hi"], None)
+            assert (None if np.isnan(forecast[0]) else llm.MOVES[forecast.argmax()]) == move
+            assert len(server.seen) == sent
+
+    @pytest.mark.parametrize("later_reading", [None, [1.0, 0, 0, 0]])
+    def test_a_run_replays_whatever_becomes_of_the_reader(self, server, connect, monkeypatch, later_reading):
+        server.first(completion("Hm."), completion("Move: left"), completion("Hm."), completion("Hm."))
+        client = connect(workers=1)
+        first, _ = llm.speaker(client, "action", attempts=2, prompt=lambda view, _: view)(["a", "b"], None)
+        monkeypatch.setattr(llm, "_move", lambda *args, **options: later_reading)
+        again, _ = llm.speaker(client, "action", attempts=2, prompt=lambda view, _: view)(["a", "b"], None)
+        assert np.array_equal(again, [[0, 0, 0, 1], [math.nan] * 4], equal_nan=True)
+        assert np.array_equal(again, first, equal_nan=True)
+        assert len(server.seen) == 4
 
     def test_a_schema_holds_the_users_actions(self, server, connect):
         server.always(completion('{"N/A": 0.25, "no, never": 0.75}'))
