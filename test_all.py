@@ -41,6 +41,7 @@ import calibrate
 import collabgap
 import gpt
 import llm
+import llm_client
 import maze
 import parity
 import report
@@ -1090,8 +1091,8 @@ def server():
 @pytest.fixture
 def connect(server, monkeypatch):
     """connect(**options) gives a client of the stand-in. Its back-off is a thousand times shorter than a real one."""
-    back_off = llm._back_off
-    monkeypatch.setattr(llm, "_back_off", lambda failures: back_off(failures) / 1000)
+    back_off = llm_client._back_off
+    monkeypatch.setattr(llm_client, "_back_off", lambda failures: back_off(failures) / 1000)
     clients = []
 
     def connect(model="m", **options):
@@ -1448,7 +1449,7 @@ class TestChatClient:
         assert len(server.seen) < 2 * 50
 
     def test_a_rate_limit_that_never_lifts_stops_the_run(self, server, connect, monkeypatch):
-        monkeypatch.setattr(llm, "_LONGEST_WAIT", 0.05)
+        monkeypatch.setattr(llm_client, "_LONGEST_WAIT", 0.05)
         server.always(failure(429, message="over the daily limit"))
         with pytest.raises(llm.ChatError, match="over the daily limit"):
             connect().ask(PROMPT)
@@ -2784,6 +2785,8 @@ class TestClaims:
 
 DOCS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = ["collabgap", "parity", "maze", "gpt", "calibrate", "llm", "transcripts", "report", "train"]
+NEIGHBOURS = ["llm_client", "llm_replies"]  # of llm.py
+MODULES += NEIGHBOURS
 
 
 class TestExamples:
@@ -2868,13 +2871,19 @@ class TestDocs:
             ("calibrate", "MLP().fit([[0.9, 0.1]] * 4, [0, 0, 1, 1]).predict([0.9, 0.1])[0] < 0.9"),
             ("gpt", "CausalGPT(Config(3, 2, 4)).forecast([[0, 1]]).shape == (1, 4)"),
             ("llm", "read_move('Move: up').argmax() == 2"),
+            ("llm_client", "Client('m', 'http://127.0.0.1:1/v1').map(len, ['ab']) == [2]"),
+            ("llm_replies", "answer('<think>Hm.</think>Yes') == 'Yes'"),
             ("transcripts", "write('t.csv', ['p_a', 'p_b'], [[1, 0]]) or read('t.csv').actions == ['a', 'b']"),
             ("report", "table(['a', 'b'], [[10, 2]]) == 'a   b\\n10  2'"),
         ],
     )
     def test_a_module_works_alone_in_an_empty_folder(self, module, check):
-        shutil.copy(ROOT / f"{module}.py", ".")
-        absent = [name for name in (*MODULES, "experiments") if name != module]
+        copied = [module, *NEIGHBOURS] if module == "llm" else [module]
+        for name in copied:
+            shutil.copy(ROOT / f"{name}.py", ".")
+        absent = [name for name in (*MODULES, "experiments") if name not in copied]
+        if module == "llm_client":
+            absent.append("numpy")
         if module != "gpt":
             absent.append("torch")
         code = f"import sys; sys.modules |= dict.fromkeys({absent}); from {module} import *; print({check})"
