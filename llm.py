@@ -1,14 +1,13 @@
 """A chat model as an agent (§5.2, App. E.3), in the maze or in a task of your own.
 
-From the paper: the prompts (in our words), the speaker and the rare-action rule. Ours: the reading of replies, and
-the client, which works with any server that has OpenAI's chat-completions route. Needs NumPy and requests alone.
+From the paper: the prompts (in our words), the speaker and the rare-action rule. Needs NumPy, requests and its two
+neighbours, which are ours: llm_replies.py reads the replies, and llm_client.py asks the server.
 
     actions    the names of the possible answers. In the maze they are MOVES.
     view       what one agent knows of one world. In the maze it is a Situation.
     forecast   (n, actions): a distribution over the actions. A row is NaN where no reply was readable.
     protocol   what is sent on: action, prob (verbalized), sampled, full (the whole response), or solo (no partner)
     draw       any JSON value that tells apart independent replies to one prompt
-    statement  a part of a reply that gives an answer: "Move: down", or "down: 0.7, right: 0.3"
 """
 
 from __future__ import annotations
@@ -16,19 +15,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 import llm_replies
-from llm_client import CallLimit as CallLimit
-from llm_client import ChatError, Client
-from llm_client import Reply as Reply
-from llm_client import resolve_url as resolve_url
-from llm_replies import _move, _probabilities, _schema, answer
+from llm_client import CallLimit, ChatError, Client, Reply, resolve_url  # noqa: F401 (llm offers them all)
+from llm_replies import MOVES, answer
 
-MOVES = ("down", "right", "up", "left")
 _PROTOCOLS = ("action", "prob", "sampled", "full", "solo")
 
 
@@ -83,6 +77,9 @@ def prompt(situation: Situation, protocol: str, received: Any = None, digits: in
     )
 
 
+_maze_prompt = prompt  # speaker() has an argument of the same name
+
+
 def _message_in_words(protocol: str, received: Any, digits: int) -> str:
     if received is None:
         return ""
@@ -98,11 +95,6 @@ def _message_in_words(protocol: str, received: Any, digits: int) -> str:
     if protocol == "action":
         return HEARD["action"].format(MOVES[p.argmax()])
     return HEARD["prob"].format(", ".join(f"{move}: {p[i]:.{digits}f}" for i, move in enumerate(MOVES)))
-
-
-def _check_protocol(protocol: str) -> None:
-    if protocol not in _PROTOCOLS:
-        raise ChatError(f"{protocol!r} is no protocol: use one of {', '.join(_PROTOCOLS)}")
 
 
 # The speaker (§5.2)
@@ -126,35 +118,36 @@ def speaker(
     There, `received` is None in round 1, the partner's reply under "full", and otherwise a row of its forecast.
     """
     _check_speaker(protocol, samples, attempts, actions, prompt)
-    write = prompt or _maze_prompt(protocol, digits)
-    read = partial(_probabilities if protocol == "prob" else _move, names=_names(actions))
+    write = prompt or (lambda situation, received: _maze_prompt(situation, protocol, received, digits))
+    reader = llm_replies.read_probabilities if protocol == "prob" else llm_replies.read_move
     schema = _schema(protocol, actions) if structured else None  # ours: the server holds its replies to JSON
-    if protocol != "sampled":
-        samples = 1
+    samples = samples if protocol == "sampled" else 1
+
+    def read(reply: str, strict: bool) -> list[float] | None:
+        forecast = reader(reply, actions, strict)
+        return None if forecast is None else forecast.tolist()
 
     def ask(job: tuple[str, list[Any]]) -> tuple[np.ndarray, str | None]:
-        """One readable reply, as a forecast and as text."""
+        """The first readable reply in so many attempts, as a forecast and as text."""
         text, draw = job
         reply, forecast = client._first_readable(text, draw, schema, attempts, read)
         if forecast is None:
             return np.full(len(actions), np.nan), None
-        return np.array(forecast), answer(reply.text)
+        return np.array(forecast), answer(reply)
 
     def speak(views: Sequence[Any], received: Any) -> tuple[np.ndarray, Any]:
         prompts = _prompts(write, views, received)  # for each conversation that is still going
-        jobs = [(text, [draw, round, sample]) for text, draw in prompts.values() for sample in range(samples)]
-        replies = iter(client.map(ask, jobs))
+        jobs = [(text, [draw, round, sample]) for sample in range(samples) for text, draw in prompts.values()]
+        replies = client.map(ask, jobs)
 
         forecast = np.full((len(views), len(actions)), np.nan)
         responses: list[str | None] = [None] * len(views)
-        for i in prompts:
-            forecasts, texts = zip(*[next(replies) for _ in range(samples)], strict=True)
+        for place, i in enumerate(prompts):
+            forecasts, texts = zip(*replies[place :: len(prompts)], strict=True)
             forecast[i] = np.mean(forecasts, axis=0)  # sampled: the mean of one-hot actions is their frequency
             responses[i] = texts[0]
             client.count("lost", int(None in texts))
-        if protocol == "full":
-            return forecast, responses
-        return forecast, forecast
+        return forecast, responses if protocol == "full" else forecast
 
     return speak
 
@@ -163,10 +156,6 @@ def rare_action_rule(p: np.ndarray, previous: Any = None) -> np.ndarray:
     """App. E.3's baseline: a forecast whose mode is up or left becomes (0.5, 0.5, 0, 0)."""
     is_rare = p.argmax(1) >= MOVES.index("up")
     return np.where(is_rare[:, None], [0.5, 0.5, 0, 0], p)
-
-
-def _maze_prompt(protocol: str, digits: int) -> Callable[[Any, Any], str]:
-    return lambda situation, received: prompt(situation, protocol, received, digits)
 
 
 def _prompts(write: Callable[[Any, Any], str], views: Sequence[Any], received: Any) -> dict[int, tuple[str, Any]]:
@@ -178,12 +167,9 @@ def _prompts(write: Callable[[Any, Any], str], views: Sequence[Any], received: A
     prompts = {}
     repeats: Counter[str] = Counter()
     for i, view in enumerate(views):
-        if received is None:
-            text = write(view, None)
-        elif _is_lost(received[i]):
+        if received is not None and _is_lost(received[i]):
             continue
-        else:
-            text = write(view, received[i])
+        text = write(view, None if received is None else received[i])
         if not isinstance(text, str):
             raise ChatError(f"prompt() returned {text!r:.60}: return the text to send")
         # A Situation names its draw. Other views with equal prompts are numbered, so their replies are independent.
@@ -199,10 +185,15 @@ def _is_lost(message: Any) -> bool:
     return message is None or (numbers.dtype.kind == "f" and bool(np.isnan(numbers).any()))
 
 
+def _check_protocol(protocol: str) -> None:
+    if protocol not in _PROTOCOLS:
+        raise ChatError(f"{protocol!r} is no protocol: use one of {', '.join(_PROTOCOLS)}")
+
+
 def _check_speaker(protocol: str, samples: int, attempts: int, actions: Sequence[str], prompt: Any) -> None:
     """Refuse bad arguments before any call is paid for."""
     _check_protocol(protocol)
-    _names(actions)
+    _checked(actions)
     if min(samples, attempts) < 1:
         raise ChatError(f"samples={samples} and attempts={attempts} ask for no reply: make both 1 or more")
     if prompt is None and tuple(actions) != MOVES:
@@ -211,20 +202,29 @@ def _check_speaker(protocol: str, samples: int, attempts: int, actions: Sequence
         raise ChatError(f"the prompt {prompt!r:.60} is no function: give prompt(view, received), which returns text")
 
 
+def _schema(protocol: str, actions: Sequence[str]) -> dict[str, Any]:
+    """The JSON schema that holds a server to a readable reply."""
+    fields: dict[str, Any] = {"reasoning": {"type": "string"}} if protocol == "full" else {}
+    if protocol == "prob":
+        fields |= {action: {"type": "number"} for action in actions}
+    else:
+        fields["move"] = {"type": "string", "enum": list(actions)}
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+
 def read_move(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray | None:
-    """The action that the reply settles on, one-hot: "Move: down", "Answer: B", or the same in other words."""
-    p = _move(reply, True, _names(actions))
-    return None if p is None else np.array(p)
+    """The action that the reply settles on, one-hot, or None if it is unreadable."""
+    return llm_replies.read_move(reply, _checked(actions))
 
 
 def read_probabilities(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray | None:
-    """The reply's last probabilities: by name, as in "down: 0.7, right: 0.3", or as a vector in the actions' order."""
-    p = _probabilities(reply, True, _names(actions))
-    return None if p is None else np.array(p)
+    """The probabilities that the reply settles on, or None if it is unreadable."""
+    return llm_replies.read_probabilities(reply, _checked(actions))
 
 
-def _names(actions: Sequence[str]) -> tuple[str, ...]:
+def _checked(actions: Sequence[str]) -> Sequence[str]:
     try:
-        return llm_replies._names(actions)
+        llm_replies._names(actions)
     except ValueError as error:
         raise ChatError(str(error)) from None
+    return actions

@@ -1,8 +1,17 @@
-"""A cached HTTP client for chat models. It needs requests alone."""
+"""A cached client for any server with OpenAI's chat-completions route. It is ours. Needs requests alone.
+
+    call     one prompt with one draw. It may take several requests, and its reply is paid for once.
+    draw     any JSON value that tells apart independent replies to one prompt
+    probe    a tiny request with the same settings, which shows whether the server works
+    job      one piece of work in Client.map
+
+A failure is judged by its reach, not by its wording. It belongs to one call if a request that was sent after it
+succeeds. That call is tried again with other seeds, and in the end is lost alone. Otherwise the failure belongs to the
+run, which stops with the server's reason. It also stops if job after job ends with nothing to show.
+"""
 
 from __future__ import annotations
 
-import email.utils
 import hashlib
 import itertools
 import json
@@ -12,38 +21,34 @@ import os
 import queue
 import random
 import re
-import shutil
 import sqlite3
 import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from enum import Enum, auto
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import requests
 
+_log = logging.getLogger("llm")
+_T = TypeVar("_T")
+_Request = dict[str, Any]
+
+_DEFAULTS = {"reasoning_effort": "low", "temperature": 1.0}
+_PROBE = [{"role": "user", "content": "Reply with the word OK."}]
+_LONGEST_WAIT = 120  # seconds. A limit for each minute has lifted by then.
+_MOST_WASTED = 60  # requests of jobs in a row that gave nothing. One prompt counts for at most a quarter of them.
+_TICK = 0.2  # seconds. On Windows, Ctrl-C is only noticed between waits.
+
 
 class ChatError(ValueError):
     """Bad input, or a server that fails. Every reply so far is in the cache."""
-
-
-# Ours: the HTTP client. Three rules decide what it does when a call fails.
-#   1. A rate limit is a pace: all workers slow down together, and go on.
-#   2. Only a real completion is kept. An outage is retried, and then stops the run with the server's own reason.
-#   3. A refused setting is left out if it has its default value, and stops the run if the user chose it.
-
-_log = logging.getLogger("llm")
-_T = TypeVar("_T")
-
-_DEFAULTS = {"temperature": 1.0, "reasoning_effort": "low"}
-_LONGEST_WAIT = 120  # seconds. A limit for each minute has lifted by then.
-_MOST_REJECTIONS = 20  # in a row. So many are not the fault of single prompts.
-_GO_ON = "and run again to go on from here"
 
 
 class CallLimit(ChatError):
@@ -55,16 +60,21 @@ class Reply:
     text: str
     tokens: int = 0
     retries: int = 0
-    truncated: bool = False  # it ran out of tokens, so its text is no answer, and is read as empty
-    rejected: str = ""  # the server's reason, if it will not take this one prompt: too long, or filtered
+    truncated: bool = False  # it was cut off, so its text is no answer, and is read as empty
+    rejected: str = ""  # the server's reason, if it failed on this call while it answered others
+
+    @property
+    def _ran(self) -> bool:  # version 1.0 also stored the empty answers of an outage
+        return bool(self.text.strip() or self.tokens or self.truncated)
 
 
 class Client:
     """Asks one model on one server: concurrently, with retries, and never twice for the same prompt and draw.
 
     `system` is a system message to send before every prompt.
-    `usage` counts calls (cached or not), sent requests, tokens, retries, and truncated and rejected calls.
-    `rejections` counts the server's reasons for the rejected ones.
+    `usage` counts calls (cached or not), their tokens and retries, and the truncated and rejected ones. Its `sent`
+    and `sent_tokens` are the requests that this client sent, and what they cost.
+    `rejections` counts the server's reasons for the rejected calls.
     `dropped` names the settings that the server does not take. There, max_tokens means that it was renamed.
     """
 
@@ -87,12 +97,11 @@ class Client:
         if workers < 1 or not timeout > 0:
             raise ChatError(f"workers={workers} and timeout={timeout} allow no call: make both positive")
         self.base_url = resolve_url(base_url)
-        self._key = _resolve_key(api_key)
-        self._system = system
-        self._workers = workers
-        self._timeout = timeout
-        self._retries = retries
-        self._max_calls = max_calls
+        self._key = (os.environ.get("OPENAI_API_KEY", "") if api_key is None else api_key).strip()
+        if not re.fullmatch(r"[!-~]*", self._key):
+            raise ChatError("the API key holds a space or an unusual character: copy it into OPENAI_API_KEY again")
+        self._system = [{"role": "system", "content": system}] if system else []
+        self._workers, self._timeout, self._retries, self._max_calls = workers, timeout, retries, max_calls
         self._settings = {"model": model, "temperature": float(temperature), "max_tokens": max_tokens}
         if reasoning_effort:
             self._settings["reasoning_effort"] = reasoning_effort
@@ -100,18 +109,25 @@ class Client:
         self._cache = _Cache(cache)
         # What a server takes depends on the other settings: reasoning rules out a temperature.
         self._endpoint = json.dumps([self.base_url, self._settings], sort_keys=True)
-        self.dropped = self._cache.dropped(self._endpoint)
+        self.dropped = set(self._cache.values("dropped", self._endpoint))
         self.usage: Counter[str] = Counter()
         self.rejections: Counter[str] = Counter()
-        self._latest_rejections: list[str] = []  # the reasons since the last completion
-        self._accepted: set[str] = set()  # the fields of the requests that the server has answered
+
+        self._worked_at = -math.inf  # when the latest request that succeeded was sent
+        self._job = threading.local()  # inside map(): the number of this thread's job, and whether it is lost
+        self._job_numbers = itertools.count(1)
+        self._last_useful_job = 0
+        self._wasted: list[tuple[int, str]] = []  # (job, prompt) for each request of the jobs after that one
 
         self._lock = threading.RLock()
+        self._probing = threading.Lock()
+        self._retrying = threading.Lock()
+        self._slow_warning = threading.Lock()  # taken for good when it is given
         self._call_locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._stop = threading.Event()
         self._pace = _Pace(self._stop)
         self._session = requests.Session()
-        self._session.mount(self.base_url, requests.adapters.HTTPAdapter(pool_maxsize=workers))
+        self._session.mount(self.base_url, requests.adapters.HTTPAdapter(pool_maxsize=2 * workers))
         self._session.auth = self._authorise
 
     def close(self) -> None:
@@ -123,30 +139,68 @@ class Client:
             self.usage[name] += n
 
     def map(self, work: Callable[[Any], _T], jobs: Sequence[Any]) -> list[_T]:
-        """work(job) on the workers. After an error or one Ctrl-C, the replies in flight are awaited and kept."""
-        results = _in_parallel(work, jobs, self._workers, self._stop)
-        if self.usage["rejected"] == self.usage["calls"]:
-            self._check_rejections(limit=1)
-        return results
+        """work(job) on the workers. After an error or one Ctrl-C, the replies in flight are awaited and cached."""
+        waiting = enumerate(list(jobs))  # shared, so each job goes to one worker
+        results: dict[int, _T] = {}
+        errors: list[BaseException] = []  # the first is the cause, and the others are its effects
+        running: list[threading.Event] = []
+
+        def run(finished: threading.Event) -> None:
+            try:
+                for i, job in itertools.takewhile(lambda _: not errors, waiting):
+                    self._job.number = next(self._job_numbers)  # in the order in which jobs start
+                    self._job.is_lost = False
+                    results[i] = work(job)
+                    if not self._job.is_lost:
+                        self._last_useful_job = max(self._last_useful_job, self._job.number)
+            except BaseException as error:
+                errors.append(error)
+                self._stop.set()
+            finished.set()
+
+        try:
+            for _ in range(min(self._workers, len(jobs))):
+                finished = threading.Event()
+                threading.Thread(target=run, args=[finished], daemon=True).start()  # so a second Ctrl-C can leave
+                running.append(finished)
+            while not all(finished.wait(_TICK) for finished in running):
+                pass
+        except KeyboardInterrupt:
+            errors.append(KeyboardInterrupt())
+            self._stop.set()
+            _log.warning("Waiting for the replies in flight, to keep them. Ctrl-C again leaves at once.")
+            while not all(finished.wait(_TICK) for finished in running):
+                pass
+            raise
+        finally:
+            self._stop.clear()
+        if errors:
+            raise errors[0]
+        if self.rejections and self.usage["rejected"] == self.usage["calls"]:
+            raise ChatError(f"the server rejects every prompt ({min(self.rejections)}): check the model's settings")
+        return [results[i] for i in range(len(results))]
 
     def ask(self, prompt: str, draw: Any = 0, schema: dict[str, Any] | None = None) -> Reply:
-        """The reply to one prompt: from the cache, or else from the server."""
+        """The reply to one prompt: from the cache, or else from the server.
+
+        Inside map(), a call that fails while others succeed comes back as `rejected`. On its own it raises ChatError,
+        unless the server says that the prompt is too long or filtered.
+        """
         body = self._body(prompt, schema)
         key = _cache_key(self.base_url, body, draw)
-        body["seed"] = int(key[:7], 16)
         with self._lock:
             call_lock = self._call_locks.setdefault(key, threading.Lock())
         with call_lock:  # of two workers with the same call, the second finds it in the cache
-            reply = self._fetch(key, body)
+            reply = self._fetch(_Call(key, body))
         self._record(reply)
-        if reply.truncated:
-            return replace(reply, text="")
-        return reply
+        if reply.rejected and not hasattr(self._job, "number") and not re.search(_ABOUT_THE_PROMPT, reply.rejected):
+            raise ChatError(f"{self.base_url} fails on this prompt, though not on others ({reply.rejected})")
+        return replace(reply, text="") if reply.truncated else reply
 
     def _first_readable(
         self, prompt: str, draw: list[Any], schema: Any, attempts: int, read: Callable[[str, bool], Any]
-    ) -> tuple[Reply, Any]:
-        """Ask until read(text, strict) gives something other than None. Returns the last reply, and that reading.
+    ) -> tuple[str, Any]:
+        """Ask until read(text, strict) gives something other than None. Returns that text and that reading.
 
         Each reading is stored, so a run replays whatever becomes of its reader. Versions 1.0 and 1.1 stored none.
         They asked again after every reply that they could not read, so they took the last one that is stored, unless
@@ -155,129 +209,122 @@ class Client:
         keys = [_cache_key(self.base_url, self._body(prompt, schema), [*draw, i]) for i in range(attempts)]
         stored = {i: reply for i, key in enumerate(keys) if (reply := self._cache.get(key))}
         for attempt, key in enumerate(keys):
-            if attempt < max(stored, default=0) and attempt in stored and not self._cache.readings(key):
+            readings = [json.loads(text) for text in self._cache.values("readings", key)]  # one, or none yet
+            if not readings and attempt in stored and attempt + 1 in stored:
                 self._record(stored[attempt])
                 self.count("unreadable")
                 continue
             reply = self.ask(prompt, [*draw, attempt], schema)
             if reply.rejected:
                 break
-            if not (readings := self._cache.readings(key)):
+            is_new = attempt not in stored or not stored[attempt]._ran
+            if is_new or not readings:
                 readings = [read(reply.text, True)]
-                if readings == [None] and reply == stored.get(attempt) and attempt + 1 < attempts:
+                if readings == [None] and not is_new and attempt + 1 < attempts:
                     readings = [read(reply.text, False)]
-                self._cache.put_reading(key, readings[0])
-            if readings[0] is not None:
-                return reply, readings[0]
+                if self._max_calls != 0:  # a replay writes nothing
+                    self._cache.put("readings", key, json.dumps(readings[0]))
+            if readings != [None]:
+                return reply.text, readings[0]
             self.count("unreadable")
-        return reply, None
+            if is_new:
+                cut_off = f"It was cut off: raise max_tokens={self._settings['max_tokens']}"
+                end = f"{(self._cache.get(key) or reply).text[-120:]!r}"
+                advice = cut_off if reply.truncated else "Try structured=True, or another model"
+                self._waste(prompt, 1, f"no reply can be read. The last one ends with {end}. {advice}")
+        self._job.is_lost = True
+        return "", None
 
-    def _fetch(self, key: str, body: dict[str, Any]) -> Reply:
-        cached = self._cache.get(key)
-        if cached and _is_completion(cached):
+    def _fetch(self, call: _Call) -> Reply:
+        cached = self._cache.get(call.key)
+        if cached and (cached._ran or self._max_calls == 0):
             return cached
-        if cached and cached.rejected and self._max_calls == 0:  # a replay
+        if cached and cached.rejected:  # its cause may have been mended, so it gets one more request
+            with suppress(CallLimit):
+                return self._send(call, self.dropped).reply or cached
             return cached
-        if cached and re.search(_ABOUT_THE_PROMPT, cached.rejected):
-            # A rejection cost nothing, and its cause may have been mended. It stands if the server cannot be asked.
-            try:
-                reply = self._call(body, patience=0)
-            except ChatError:
-                return cached
-        else:
-            reply = self._call(body, self._retries)
-        self._cache.put(key, reply)
-        return reply
 
-    def _call(self, body: dict[str, Any], patience: int) -> Reply:
-        """The retry loop: send until there is a reply. `patience` is the number of outages to sit through."""
-        retries = 0
-        outages = 0
-        refused: dict[str, Any] = {}  # the last request that was refused
-        suspects: set[str] = set()  # settings left out on trial, after refusals that named none
-        while True:
-            sent_at = self._pace.wait_for_turn()
-            request = _adapted(body, self.dropped | suspects)
-            response = self._post(request)
-            if response.reply is not None:
-                self._pace.speed_up()
-                self._note_accepted(request, refused)
-                return replace(response.reply, retries=retries)
+        for failures in range(max(self._retries, 1) + 1):
+            # Calls may fail only because they are sent together, so stubborn ones take turns.
+            with self._retrying if failures >= 2 else nullcontext():
+                response = self._send(call, self.dropped, seed=failures)
+            if response.reply:
+                return response.reply
+            failed_at = time.monotonic()
+            self._stop.wait(0 if response.is_final else response.demanded_wait or _back_off(0))
+            if failures or response.is_final or self._retries < 2:  # most faults pass with the first retry
+                self._check_reach(call, failed_at)
+            if failures >= min(self._retries, 2):  # by now it is stubborn, and each try also costs a probe
+                self._waste(str(call.body), 2, f"the server rejects every prompt {self._explained(response)}")
 
-            self._stop_if_fatal(response)
-            failure = _sort(response)
-            if failure is _Failure.OUT_OF_TOKENS:
-                return Reply("", retries=retries, truncated=True)
-            if failure is _Failure.BAD_PROMPT:
-                return Reply("", retries=retries, rejected=response.reason)
-            if failure is _Failure.BAD_REQUEST:
-                refused = request
-                suspects |= self._find_refused_setting(request, response)
-                continue
+        lost = Reply("", retries=call.sent - 1, rejected=response.reason)
+        if call.first_reply.acquire(blocking=False):  # or else a late reply has just arrived
+            self._cache.put("replies", call.key, json.dumps(asdict(lost)))
+        return self._cache.get(call.key) or lost
 
-            is_absent = response.status == _NO_RESPONSE and not self._accepted and outages >= 2  # never reached
-            if failure is _Failure.RATE_LIMIT and self._pace.limited_for() < _LONGEST_WAIT:
-                self._pace.slow_down(sent_at, _demanded_wait(response))
-            elif failure is _Failure.OUTAGE and outages < patience and not is_absent:
-                self._stop.wait(_demanded_wait(response) or _back_off(outages))
-                outages += 1
-            else:
-                raise ChatError(f"{self.base_url} fails ({response.reason}): {_advice(response)}, {_GO_ON}")
-            retries += 1
+    def _check_reach(self, call: _Call, failed_at: float) -> None:
+        """Return once a request that was sent after the failure has succeeded. If none does, stop the run."""
+        probe = call.body | {"messages": _PROBE}
+        with self._probing:  # one probe serves all the workers
+            for failures in itertools.count():
+                if self._worked_at > failed_at:
+                    return
+                response = self._send(_Call("", probe, call.started), self.dropped, seed=random.getrandbits(28))
+                has_worked = self._worked_at > -math.inf  # then the settings are not the cause
+                if response.reply or (response.status in (400, 422) and not has_worked and self._adapt(probe)):
+                    return
+                if response.is_final or failures >= (self._retries if has_worked else min(self._retries, 3)):
+                    raise ChatError(f"{self.base_url} fails {self._explained(response)}")
+                self._stop.wait(response.demanded_wait or _back_off(failures))
 
-    def _stop_if_fatal(self, response: _Response) -> None:
-        """Raise for the failures that no retry and no other prompt would get past."""
-        url = self.base_url
-        reason = response.reason
-        if response.status == 402 or re.search("insufficient_quota|billing_|credit balance", response.text):
-            raise ChatError(f"the account's quota is used up ({reason}): add credit, {_GO_ON}")
-        if response.status == 401:
-            problem = "refused the API key" if self._key else "needs an API key"
-            raise ChatError(f"{url} {problem} ({reason}): set OPENAI_API_KEY")
-        if response.status == 403:
-            raise ChatError(f"{url} denies access ({reason}): check what OPENAI_API_KEY is allowed to use")
-        if response.status in (404, 405) or 300 <= response.status < 400 or "model_not_found" in response.phrases:
-            model = self._settings["model"]
-            raise ChatError(f"no model {model!r} at {url} ({reason}): check its name, and the URL's /v1")
-
-    # Refused settings
-
-    def _find_refused_setting(self, request: dict[str, Any], response: _Response) -> set[str]:
-        """Drop the setting that a refusal names. If it names none, return the next one to leave out on trial."""
-        setting = _named_setting(request, response)
-        reason = response.reason
-        optional = _optional(request)
-        can_rename = setting == "max_tokens" and not re.search(_TOO_LARGE, response.text)
-        if setting is not None:
-            if setting not in optional and not can_rename:
-                raise ChatError(f"{self.base_url} refuses {_flag(setting, request)} ({reason}): change that setting")
-            self._drop(setting, reason)
-            return set()
-        # A setting that the server has accepted is not the cause. Trying the others is free while it refuses.
-        untried = [name for name in optional if name not in self._accepted]
-        if untried:
-            return {untried[0]}
-        chosen = [_flag(name, request) for name in (*_DEFAULTS, "response_format") if name in request.keys() - optional]
-        advice = " or change ".join(["put that right", *chosen])
-        raise ChatError(f"{self.base_url} refuses the request ({reason}): {advice}, {_GO_ON}")
-
-    def _note_accepted(self, request: dict[str, Any], refused: dict[str, Any]) -> None:
-        """If this request lacks just one setting of a refused one, that setting was the cause."""
-        left_out = refused.keys() - request.keys()
-        if len(left_out) == 1 and not left_out & self._accepted:
-            self._drop(left_out.pop(), "it answers only without it")
-        self._accepted = self._accepted | request.keys()
-
-    def _drop(self, setting: str, reason: str) -> None:
+    def _waste(self, prompt: str, requests: int, reason: str) -> None:
+        """Note requests that gave nothing. Stop the run if that is all that the latest jobs have got."""
         with self._lock:
-            if setting in self.dropped:
-                return
-            self.dropped = self.dropped | {setting}  # a new set, since other workers are reading the old one
-        self._cache.drop(self._endpoint, setting)
-        remedy = "Sending it as max_completion_tokens" if setting == "max_tokens" else "Going on without it"
-        _log.warning("The server does not take %s (%s). %s.", setting, reason, remedy)
+            self._wasted += [(getattr(self._job, "number", 0), prompt)] * requests
+            self._wasted = [entry for entry in self._wasted if entry[0] > self._last_useful_job]
+            by_prompt = Counter(prompt for _, prompt in self._wasted)
+            if sum(min(count, _MOST_WASTED / 4) for count in by_prompt.values()) >= _MOST_WASTED:
+                self._last_useful_job = next(self._job_numbers)  # a later map() starts afresh
+                raise ChatError(reason)
 
-    # Counting
+    def _adapt(self, probe: _Request) -> bool:
+        """Find by trial which settings the server refuses, of those that we can do without. True if that helps."""
+
+        def works(without: set[str], **changes: int) -> bool:
+            return self._send(_Call("", probe | changes), without).status not in (400, 422)
+
+        optional = {"seed", *(name for name, default in _DEFAULTS.items() if probe.get(name) == default)}
+        refused = next((names for names in (optional, optional | {"max_tokens"}) if works(names)), None)
+        if refused is None:
+            return False
+        for name in "max_tokens", *_DEFAULTS, "seed":  # put each back, the one that matters most first
+            if name in refused and works(refused - {name}):
+                refused = refused - {name}
+        if "max_tokens" in refused and works(refused - {"max_tokens"}, max_tokens=16):
+            self._worked_at = -math.inf  # so its value is too large, and under another name it might be ignored
+            return False
+        for name in sorted(refused - self.dropped):
+            remedy = "Sending it as max_completion_tokens" if name == "max_tokens" else "Going on without it"
+            _log.warning("The server does not take %s. %s.", name, remedy)
+            self._cache.put("dropped", self._endpoint, name)
+        self.dropped = self.dropped | refused
+        return True
+
+    def _explained(self, response: _Response) -> str:
+        """The server's reason, and what the user can do."""
+        settings = ", ".join(f"{name}={value}" for name, value in self._settings.items())
+        doubt = "" if self._worked_at > -math.inf else f", or check that it takes {settings} and any structured=True"
+        by_status = {
+            (_TIMED_OUT,): f"lower workers={self._workers} or raise timeout={self._timeout:g}",
+            (400, 413, 422): f"put that right{doubt}",
+            (401, 403): "check that OPENAI_API_KEY is set, and may use this model",
+            (402, 429): "check the account's quota, credit and limits",
+            (301, 302, 307, 308, 404, 405): f"no model {self._settings['model']!r} there: check it, and the /v1",
+        }
+        advice = next((by_status[codes] for codes in by_status if response.status in codes), "check that it is running")
+        if response.demanded_wait > _LONGEST_WAIT:
+            advice = f"wait {response.demanded_wait:.0f} s"
+        return f"({response.reason}): {advice}, and run again to go on from here"
 
     def _record(self, reply: Reply) -> None:
         with self._lock:
@@ -285,27 +332,81 @@ class Client:
             self.usage.update(truncated=int(reply.truncated), rejected=int(bool(reply.rejected)))
             if reply.rejected:
                 self.rejections[reply.rejected] += 1
-                self._latest_rejections.append(reply.rejected)
-            else:
-                self._latest_rejections.clear()
-            self._check_rejections(_MOST_REJECTIONS)
+                self._job.is_lost = True
 
-    def _check_rejections(self, limit: int) -> None:
-        if len(self._latest_rejections) >= limit:
-            reason = self._latest_rejections[-1]
-            raise ChatError(f"the server rejects every prompt ({reason}): check the model and its settings")
-
-    # One request
-
-    def _body(self, prompt: str, schema: dict[str, Any] | None) -> dict[str, Any]:
-        messages = [{"role": "user", "content": prompt}]
-        if self._system:
-            messages.insert(0, {"role": "system", "content": self._system})
-        body = self._settings | {"messages": messages}
+    def _body(self, prompt: str, schema: dict[str, Any] | None) -> _Request:
+        """All of a request that goes into its cache key."""
+        body = self._settings | {"messages": [*self._system, {"role": "user", "content": prompt}]}
         if schema:
             json_schema = {"name": "reply", "strict": True, "schema": schema}
             body["response_format"] = {"type": "json_schema", "json_schema": json_schema}
         return body
+
+    def _send(self, call: _Call, without: set[str], seed: int = 0) -> _Response:
+        """One request, sent again for as long as the server only limits the rate."""
+        request = call.body | {"seed": int(call.key[:7] or "0", 16) + seed, "stream": False}
+        if "max_tokens" in without:  # never dropped: OpenAI's reasoning models take it under another name
+            request["max_completion_tokens"] = request["max_tokens"]
+        request = {name: value for name, value in request.items() if name not in without}
+        while not call.first_reply.locked():  # or else a request that had timed out was answered after all
+            turn = self._pace.wait_for_turn()
+            with self._lock:
+                if self._max_calls is not None and self.usage["sent"] >= self._max_calls:
+                    raise CallLimit(f"stopped at the limit of {self._max_calls} calls: run again to go on from here")
+                self.usage["sent"] += 1
+            call.sent += 1
+            threading.Thread(target=self._post, args=[call, request, call.sent], daemon=True).start()
+            response = self._wait_for_response(call)
+            last_progress = max([call.started, *self._pace.completions[-1:]])
+            is_limit = response.status == 429 or (response.status == 402 and response.demanded_wait > 0)
+            if not is_limit or response.is_final or time.monotonic() - last_progress > _LONGEST_WAIT:
+                return response
+            self._pace.refused(turn, response.demanded_wait)
+        return self._wait_for_response(call)
+
+    def _post(self, call: _Call, request: _Request, number: int) -> None:
+        """On a thread of its own, so that a reply is cached whenever it arrives, even if nobody waits any more."""
+        sent_at = time.monotonic()
+        try:
+            patience = (5, (self._workers + 2) * self._timeout)  # to connect, and for each read
+            url = f"{self.base_url}/chat/completions"
+            raw = self._session.post(url, json=request, timeout=patience, allow_redirects=False)
+            response = _parse(raw, call.body["max_tokens"], self._key)
+        except Exception as error:
+            response = _Response(_NO_RESPONSE, reason=type(error).__name__)  # its text could quote the key
+        self.count("sent_tokens", response.tokens)
+        if not response.reply:
+            if number == call.sent:
+                call.responses.put(response)
+            return
+        with self._lock:
+            self._worked_at = max(self._worked_at, sent_at)
+        self._pace.completed()
+        if call.first_reply.acquire(blocking=False):  # the first reply is the call's
+            reply = replace(response.reply, retries=number - 1)
+            try:
+                if call.key:
+                    self._cache.put("replies", call.key, json.dumps(asdict(reply)))
+                call.responses.put(replace(response, reply=reply))
+            except ChatError as error:
+                call.responses.put(error)
+
+    def _wait_for_response(self, call: _Call) -> _Response:
+        """A server may queue requests, so the timeout starts again as each one that may be ahead is answered."""
+        sent_at = time.monotonic()
+        answered = len(self._pace.completions)
+        while True:
+            ahead = self._pace.completions[answered : answered + self._workers]
+            left = max([sent_at, *ahead]) + self._timeout - time.monotonic()
+            if time.monotonic() > sent_at + self._timeout and self._slow_warning.acquire(blocking=False):
+                _log.warning(f"Replies take longer than timeout={self._timeout:g}: try fewer workers={self._workers}.")
+            if left <= 0 and not call.first_reply.locked():
+                return _Response(_TIMED_OUT, reason=f"no reply within {self._timeout:g} s")
+            with suppress(queue.Empty):
+                response = call.responses.get(timeout=min(abs(left), _TICK))
+                if isinstance(response, ChatError):
+                    raise response
+                return response
 
     def _authorise(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         headers = {
@@ -316,30 +417,15 @@ class Client:
         request.headers.update({name: value for name, value in headers.items() if value})
         return request
 
-    def _post(self, request: dict[str, Any]) -> _Response:
-        with self._lock:
-            if self._max_calls is not None and self.usage["sent"] >= self._max_calls:
-                raise CallLimit(f"stopped at the limit of {self._max_calls} calls: run again to go on from here")
-            self.usage["sent"] += 1
-        responses: queue.SimpleQueue[_Response] = queue.SimpleQueue()
 
-        def post() -> None:
-            url = f"{self.base_url}/chat/completions"
-            try:
-                raw = self._session.post(url, json=request, timeout=(5, 2 * self._timeout), allow_redirects=False)
-                responses.put(_without_key(_parse(raw), self._key))
-            except Exception as error:
-                responses.put(_Response(_NO_RESPONSE, {}, reason=type(error).__name__))  # its text could quote the key
-
-        # requests times each read, so a server that trickles bytes never trips it. Waiting from outside does.
-        threading.Thread(target=post, daemon=True).start()
-        try:
-            return responses.get(timeout=self._timeout)
-        except queue.Empty:
-            return _Response(_NO_RESPONSE, {}, reason=f"no reply within {self._timeout:g} s")
-
-
-# The address and the key
+@dataclass
+class _Call:
+    key: str  # in the cache, or "" for a probe
+    body: _Request
+    started: float = field(default_factory=time.monotonic)
+    sent: int = 0  # requests so far
+    responses: queue.SimpleQueue[_Response | ChatError] = field(default_factory=queue.SimpleQueue)
+    first_reply: threading.Lock = field(default_factory=threading.Lock)  # which takes this lock for good
 
 
 def resolve_url(base_url: str | None = None) -> str:
@@ -348,170 +434,85 @@ def resolve_url(base_url: str | None = None) -> str:
     url = url.strip().rstrip("/")
     if re.search("[@?#]", url):
         raise ChatError("the base URL holds a login or a query: leave it out, and put the key in OPENAI_API_KEY")
-    try:
+    with suppress(ValueError):
         parts = urlsplit(url)
-        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        is_valid = False
-    if not is_valid:
-        raise ChatError(f"{url!r} is not a base URL: write it like http://localhost:8080/v1")
-    return url.removesuffix("/chat/completions")
-
-
-def _resolve_key(api_key: str | None) -> str:
-    if api_key is None:
-        api_key = os.environ.get("OPENAI_API_KEY", "")
-    if not re.fullmatch(r"[!-~]*", api_key.strip()):
-        raise ChatError("the API key holds a space or an unusual character: copy it into OPENAI_API_KEY again")
-    return api_key.strip()
-
-
-def _without_key(response: _Response, key: str) -> _Response:
-    """The response as the user may see it: its reply or its reason, with no part of the key."""
-    if response.reply is not None:
-        # Only a long piece counts here: a local server's placeholder key, such as "1", must not garble the reply.
-        piece = min(max(len(key), 8), 12)
-        text = _redact(response.reply.text, key, piece)
-        return replace(response, reply=replace(response.reply, text=text))
-    words = _redact(response.text, key, piece=4).split()
-    line = "".join(filter(str.isprintable, " ".join(words)))[:300] or "no reason given"
-    return replace(response, reason=f"HTTP {response.status}: {line}")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url.removesuffix("/chat/completions")
+    raise ChatError(f"{url!r} is not a base URL: write it like http://localhost:8080/v1")
 
 
 def _redact(text: str, key: str, piece: int) -> str:
     """Hide each word that shares `piece` characters in a row with the key: servers quote keys in part."""
-    pieces = {key[i : i + piece] for i in range(len(key) - piece + 1)}
-    if not any(part in text for part in pieces):
-        return text
+    pieces = {key[i : i + piece] for i in range(len(key) - piece + 1) if key[i : i + piece] in text}
     return re.sub(r"\S+", lambda word: "[key]" if any(part in word[0] for part in pieces) else word[0], text)
 
 
-# The workers
-
-
-def _in_parallel(work: Callable[[Any], _T], jobs: Sequence[Any], workers: int, stop: threading.Event) -> list[_T]:
-    """work(job) for each job, in order. The threads are daemons, so that a second Ctrl-C can leave without them."""
-    waiting = enumerate(list(jobs))  # shared, so each job goes to one worker
-    results: dict[int, _T] = {}
-    errors: list[BaseException] = []  # the first is the cause, and the others are its effects
-
-    def run(finished: threading.Event) -> None:
-        for i, job in waiting:
-            if errors:
-                break
-            try:
-                results[i] = work(job)
-            except BaseException as error:
-                errors.append(error)
-                stop.set()
-        finished.set()
-
-    running = []
-    try:
-        for _ in range(min(workers, len(jobs))):
-            finished = threading.Event()
-            threading.Thread(target=run, args=[finished], daemon=True).start()
-            running.append(finished)
-        for finished in running:
-            finished.wait()
-    except KeyboardInterrupt as interrupt:
-        errors.insert(0, interrupt)
-        stop.set()
-        _log.warning("Waiting for the replies in flight, to keep them. Ctrl-C again leaves at once.")
-        for finished in running:
-            finished.wait()
-    finally:
-        stop.clear()
-    if errors:
-        raise errors[0]
-    return [results[i] for i in range(len(results))]
-
-
-# Sorting failures
+# Responses
 
 _NO_RESPONSE = 0  # in place of an HTTP status
-_ABOUT_THE_PROMPT = (
+_TIMED_OUT = 1
+_OUT_OF_TOKENS = r"(?i)(?:higher|increase|increasing)\W+(?:the )?max_|output limit was reached"
+_ABOUT_THE_PROMPT = (  # what a lone ask() has always returned as `rejected`
     r"(?i)content.?(?:filter|policy|management)|flagged|moderation|invalid.prompt"
     r"|context.?(?:length|size|window)|(?:prompt|input) is too long"
 )
-_OUT_OF_TOKENS = r"(?i)(?:higher|increase|increasing)\W+(?:the )?max_|output limit was reached"
-
-
-class _Failure(Enum):
-    OUT_OF_TOKENS = auto()  # a truncated reply, which some servers report as an error
-    BAD_PROMPT = auto()  # other prompts may still be taken
-    BAD_REQUEST = auto()  # perhaps a setting is refused
-    RATE_LIMIT = auto()
-    OUTAGE = auto()  # it may pass
-    NO_RETRY = auto()  # the server forbids a retry, or demands too long a wait
 
 
 @dataclass(frozen=True)
 class _Response:
     status: int
-    headers: Mapping[str, str]
-    phrases: Sequence[str] = ()  # what the server says about a failure
-    reply: Reply | None = None  # only if there is a real completion
-    reason: str = ""  # the failure on one short line, for the user
+    headers: Mapping[str, str] = field(default_factory=dict)
+    reason: str = ""  # what the server says about a failure
+    reply: Reply | None = None  # only if a model ran
+    tokens: int = 0
 
     @property
-    def text(self) -> str:
-        return "; ".join(self.phrases)
+    def demanded_wait(self) -> float:
+        """The seconds that the server asks to wait, or 0."""
+        for header, unit in ("retry-after-ms", 0.001), ("retry-after", 1):
+            if re.fullmatch(r"\d+(\.\d+)?", self.headers.get(header, "")):
+                return float(self.headers[header]) * unit
+        with suppress(ValueError, OverflowError):
+            return max(0, parsedate_to_datetime(self.headers.get("retry-after", "")).timestamp() - time.time())
+        return 0
+
+    @property
+    def is_final(self) -> bool:
+        """Waiting is of no use."""
+        is_forbidden = self.headers.get("x-should-retry") == "false" or self.demanded_wait > _LONGEST_WAIT
+        return is_forbidden or self.status in (401, 404) or "insufficient_quota" in self.reason
 
 
-def _sort(response: _Response) -> _Failure:
-    should_retry = response.headers.get("x-should-retry")
-    if response.status in (_NO_RESPONSE, 200, 408, 409, 429) or response.status >= 500 or should_retry == "true":
-        if should_retry == "false" or _demanded_wait(response) > _LONGEST_WAIT:
-            return _Failure.NO_RETRY
-        if response.status == 429:
-            return _Failure.RATE_LIMIT
-        return _Failure.OUTAGE
-    if re.search(_OUT_OF_TOKENS, response.text):
-        return _Failure.OUT_OF_TOKENS
-    if re.search(_ABOUT_THE_PROMPT, response.text):
-        return _Failure.BAD_PROMPT
-    return _Failure.BAD_REQUEST
-
-
-def _advice(response: _Response) -> str:
-    """What the user can do, once the client has given up."""
-    if _demanded_wait(response) > _LONGEST_WAIT:
-        return f"wait {_demanded_wait(response):.0f} s"
-    if response.status == 429:
-        return "check the account's limits"
-    return "check that it is running"
-
-
-def _is_completion(reply: Reply) -> bool:
-    """Did a model run? In an outage some servers answer 200, with no text and no tokens."""
-    return bool(reply.text.strip() or reply.tokens or reply.truncated)
-
-
-def _parse(raw: requests.Response) -> _Response:
+def _parse(raw: requests.Response, max_tokens: int, key: str) -> _Response:
+    """A reply, or else the server's reason on one line. Neither holds any part of the key."""
     try:
         data = raw.json()
     except ValueError:
-        return _Response(raw.status_code, raw.headers, [raw.text])
-    error = _field(data, "error") or _field(data, "choices", 0, "error")
-    if raw.status_code != 200:
-        return _Response(raw.status_code, raw.headers, _strings(data))
-    if error:  # OpenRouter reports errors under a 200, with the real status inside
-        status = _whole_number(_field(error, "code"))
-        return _Response(status if 400 <= status < 600 else 200, raw.headers, _strings(error))
-    if not _field(data, "choices"):
-        return _Response(200, raw.headers, ["the reply holds no completion", *_strings(data)])
-
-    text = _field(data, "choices", 0, "message", "content") or ""
+        data = raw.text
+    choice = _field(data, "choices", 0)
+    error = _field(data, "error") or _field(choice, "error")
+    ending = str(_field(choice, "finish_reason"))
+    text = _field(choice, "message", "content") or ""
     if isinstance(text, list):  # a list of parts
         text = "".join(str(_field(part, "text") or "") for part in text)
-    ending = _field(data, "choices", 0, "finish_reason")
-    reply = Reply(str(text), _whole_number(_field(data, "usage", "total_tokens")), truncated=ending == "length")
-    wrote_nothing = not text and not reply.truncated and _field(data, "usage", "completion_tokens") == 0
-    if _is_completion(reply) and ending != "error" and not wrote_nothing:
-        return _Response(200, raw.headers, reply=reply)
-    status = 400 if ending == "content_filter" else 200
-    return _Response(status, raw.headers, [f"the reply holds no completion, and its finish reason is {ending}"])
+    tokens, read, written = (_integer(_field(data, "usage", f"{n}_tokens")) for n in ("total", "prompt", "completion"))
+    written = written or (read and tokens - read)
+
+    is_filtered = ending.startswith("content_filter")
+    is_cut_off = ending == "length" or written == max_tokens or is_filtered
+    has_run = str(text).strip() or (not is_filtered and (written > 0 or is_cut_off))
+    if raw.status_code == 200 and not error and ending != "error" and has_run:
+        # Only a long piece counts here: a local server's placeholder key, such as "1", must not garble the reply.
+        text = _redact(str(text), key, piece=min(max(len(key), 8), 12))
+        return _Response(200, raw.headers, tokens=tokens, reply=Reply(text, tokens, truncated=is_cut_off))
+
+    inner_status = _integer(_field(error, "code"))  # OpenRouter reports errors under a 200
+    status = inner_status if raw.status_code == 200 and 400 <= inner_status < 600 else raw.status_code
+    said = _strings(error or (f"the reply holds no completion, and its finish reason is {ending}" if choice else data))
+    line = " ".join(_redact("; ".join(said), key, piece=4).split())
+    reason = f"HTTP {status}: {''.join(filter(str.isprintable, line))[:300] or 'no reason given'}"
+    is_cut_off = status == 400 and bool(re.search(_OUT_OF_TOKENS, line))  # gpt-5 reports that as an error
+    return _Response(status, raw.headers, reason, Reply("", truncated=True) if is_cut_off else None, tokens)
 
 
 def _field(data: Any, *path: str | int) -> Any:
@@ -526,83 +527,16 @@ def _field(data: Any, *path: str | int) -> Any:
 
 def _strings(data: Any) -> list[str]:
     """Every string in a JSON value. Servers put their reason in many places, so no one place is looked up."""
-    if isinstance(data, dict):
-        return _strings(list(data.values()))
-    if isinstance(data, list):
-        return [string for item in data for string in _strings(item)]
+    if isinstance(data, dict | list):
+        return [string for item in (data.values() if isinstance(data, dict) else data) for string in _strings(item)]
     return [data] if isinstance(data, str) and data else []
 
 
-def _whole_number(value: Any) -> int:
+def _integer(value: Any) -> int:
     try:
         return int(float(value))
     except (TypeError, ValueError, OverflowError):
         return 0
-
-
-# Settings that a server may refuse
-
-_TOO_LARGE = r"(?i)\b(?:large|big|high|at most|less than|maximum|exceeds?|range|must be)\b|<"
-_SPELLINGS = {
-    "temperature": "temperature",
-    "reasoning_effort": r"reasoning.?effort|\bthink|\breasoning\b(?! model)",
-    "seed": r"(?:\b|_)seed\b",
-    "max_tokens": r"max.?tokens",
-    "max_completion_tokens": r"max.?(?:completion.?|output.?)?tokens",
-    "response_format": r"response.?format|json.?schema",
-}
-
-
-def _optional(request: dict[str, Any]) -> list[str]:
-    """The settings that the user did not choose, the one whose loss matters least first."""
-    unchosen = {"seed": request.get("seed"), **_DEFAULTS}
-    return [name for name, default in unchosen.items() if name in request and request[name] == default]
-
-
-def _adapted(body: dict[str, Any], refused: set[str]) -> dict[str, Any]:
-    """The request as this server takes it."""
-    request = dict(body)
-    for name in refused.intersection(_optional(body)):
-        del request[name]
-    if "max_tokens" in refused:  # never dropped: OpenAI's reasoning models take it under another name
-        request["max_completion_tokens"] = request.pop("max_tokens")
-    return request
-
-
-def _named_setting(request: dict[str, Any], response: _Response) -> str | None:
-    """The setting that a refusal has in a field of its own, or else the first one that its text mentions."""
-    sent = [name for name in _SPELLINGS if name in request]
-    for name in sent:
-        if name in response.phrases:
-            return name
-    model = re.escape(request["model"])
-    text = re.sub(rf"(?<!\w){model}(?!\w)", "", response.text).lower()  # a model may be called "seed-thinking"
-    positions = {name: found.start() for name in sent if (found := re.search(_SPELLINGS[name], text))}
-    return min(positions, key=lambda name: positions[name], default=None)
-
-
-def _flag(setting: str, request: dict[str, Any]) -> str:
-    """A setting as the user gave it on the command line."""
-    if setting == "response_format":
-        return "--structured"
-    name = setting.replace("_completion", "").replace("_", "-")
-    return f"--{name} {request[setting]}"
-
-
-# Waiting
-
-
-def _demanded_wait(response: _Response) -> float:
-    """The seconds that the server asks to wait, or 0."""
-    for header, unit in ("retry-after-ms", 0.001), ("retry-after", 1):
-        value = response.headers.get(header, "")
-        if re.fullmatch(r"\d+(\.\d+)?", value):
-            return float(value) * unit
-    try:
-        date = email.utils.parsedate_to_datetime(response.headers.get("retry-after", ""))
-    except (ValueError, OverflowError):
-        return 0
-    return max(0, date.timestamp() - time.time())
 
 
 def _back_off(failures: int) -> float:
@@ -610,79 +544,77 @@ def _back_off(failures: int) -> float:
     return 0.5 * 2 ** min(failures, 4) * random.uniform(0.75, 1)
 
 
-_SLOWING_DOWN = "The server limits the rate, so the run slows down: %d calls were answered in the last minute."
-
-
 class _Pace:
     """When the next request may go, for all workers together.
 
-    A 429 pauses them all and widens the gap between requests by 15%. A completion narrows it by 0.5%.
-    So the gap settles near the server's limit, whatever that is, and about one request in thirty is refused.
+    A refusal, too, is judged by its reach. After a single one only its call waits, and the next request goes at once.
+    If that is refused as well, the limit is real: all workers pause, and the gap between requests widens by 15%.
+    A completion narrows it by 0.5%, so the gap settles near the server's limit, whatever that is.
     """
 
     def __init__(self, stop: threading.Event) -> None:
+        self.completions: list[float] = []  # their times
         self._stop = stop
         self._lock = threading.Lock()
         self._gap = 0.0  # seconds
-        self._next_turn = -math.inf
-        self._slowed_at = -math.inf
-        self._refusals: list[float] = []  # the times of the slow-downs since the last completion
-        self._warned_at = -math.inf
-        self._completions: list[float] = []  # their times
+        self._turns = 0  # the requests so far, which are numbered from 1
+        self._refused: set[int] = set()
+        self._turns_at_pause = 0
+        self._pauses = 0  # since the last completion
+        self._next_turn = self._paused_until = self._warned_at = -math.inf
 
-    def wait_for_turn(self) -> float:
-        """Returns the time at which the request goes."""
+    def wait_for_turn(self) -> int:
         while not self._stop.is_set():
             with self._lock:
                 now = time.monotonic()
-                wait = self._next_turn - now
+                wait = max(self._next_turn, self._paused_until) - now
                 if wait <= 0:
                     self._next_turn = now + self._gap
-                    return now
-            self._stop.wait(wait)
+                    self._turns += 1
+                    return self._turns
+            self._stop.wait(min(wait, 0.05))  # a refusal may free the turn
         raise ChatError("stopped")
 
-    def speed_up(self) -> None:
+    def completed(self) -> None:
         with self._lock:
             self._gap *= 0.995
-            self._refusals.clear()
-            self._completions.append(time.monotonic())
+            self._pauses = 0
+            self.completions.append(time.monotonic())
 
-    def slow_down(self, sent_at: float, demanded_wait: float) -> None:
+    def refused(self, turn: int, demanded_wait: float) -> None:
+        """Returns when the refused call may ask for another turn."""
         with self._lock:
             now = time.monotonic()
-            self._next_turn = max(self._next_turn, now + demanded_wait)
-            if sent_at < self._slowed_at:  # it was already on its way at the last slow-down
-                return
-            if not demanded_wait:
-                self._next_turn = max(self._next_turn, now + _back_off(len(self._refusals)))
-            self._gap = min(max(1.15 * self._gap, 0.01), 2)
-            self._slowed_at = now
-            self._refusals.append(now)
-            if now - self._warned_at >= 30:
-                self._warned_at = now
-                answered = sum(at >= now - 60 for at in self._completions)
-                _log.warning(_SLOWING_DOWN, answered)
-
-    def limited_for(self) -> float:
-        """For how many seconds the server has refused every request."""
-        with self._lock:
-            if not self._refusals:
-                return 0
-            return self._slowed_at - self._refusals[0]
+            self._refused.add(turn)
+            if not self._refused & {turn - 1, turn + 1}:
+                self._next_turn = now
+            elif turn > self._turns_at_pause:  # it was not already on its way at the last pause
+                self._paused_until = now + max(demanded_wait, _back_off(self._pauses))
+                self._gap = min(max(1.15 * self._gap, 0.01), 2)
+                self._turns_at_pause = self._turns
+                self._pauses += 1
+                if now - self._warned_at >= 30:
+                    self._warned_at = now
+                    answered = sum(at >= now - 60 for at in self.completions)
+                    _log.warning("The server limits the rate: %d calls were answered in the last minute.", answered)
+        self._stop.wait(demanded_wait or _back_off(0))
 
 
 # The cache
 
 _FORMAT = 1
+_TABLES = {  # each has a key and a value
+    "replies": "key TEXT PRIMARY KEY, reply TEXT NOT NULL",
+    "readings": "key TEXT PRIMARY KEY, reading TEXT NOT NULL",
+    "dropped": "endpoint TEXT, name TEXT, PRIMARY KEY (endpoint, name)",
+}
 
 
-def _cache_key(base_url: str, body: dict[str, Any], draw: Any) -> str:
+def _cache_key(base_url: str, body: _Request, draw: Any) -> str:
     try:
-        call = json.dumps([base_url, body, draw], sort_keys=True)
+        return hashlib.sha256(json.dumps([base_url, body, draw], sort_keys=True).encode()).hexdigest()
     except TypeError as error:
         raise ChatError(f"the call with draw {draw!r:.60} is not JSON ({error}): use strings and numbers") from None
-    return hashlib.sha256(call.encode()).hexdigest()
 
 
 class _Cache:
@@ -691,87 +623,54 @@ class _Cache:
     def __init__(self, path: str | Path) -> None:
         self._path = path
         self._lock = threading.RLock()
-        self._unsaved: list[tuple[str, str]] = []
-        try:
+        self._unsaved: dict[str, list[tuple[str, str]]] = {table: [] for table in _TABLES}
+        with self._using(), ExitStack() as on_failure:
             self._database = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=60)
-        except sqlite3.Error as error:
-            raise self._error(error) from None
-        try:
-            self._prepare()
-        except ChatError:
-            self.close()
-            raise
-
-    def _prepare(self) -> None:
-        # A network file system lacks the shared memory that SQLite's write-ahead log needs, so we use a plain journal.
-        # An older cache may still have such a log. With an exclusive lock it is read and folded in without that memory.
-        self._sql("PRAGMA locking_mode = EXCLUSIVE")
-        [(version,)] = self._sql("PRAGMA user_version")
-        if version > _FORMAT:
-            raise ChatError(f"{self._path} has format {version}: upgrade collabgap to read it")
-        self._sql("PRAGMA journal_mode = DELETE")
-        self._sql("PRAGMA locking_mode = NORMAL")
-        self._sql("PRAGMA synchronous = NORMAL")
-        [(verdict,)] = self._sql("PRAGMA quick_check(1)")
-        if verdict != "ok":
-            raise self._damaged(verdict.splitlines()[-1])
-        self._sql("CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, reply TEXT NOT NULL)")
-        self._sql("CREATE TABLE IF NOT EXISTS readings (key TEXT PRIMARY KEY, reading TEXT NOT NULL)")
-        self._sql("CREATE TABLE IF NOT EXISTS dropped (endpoint TEXT, name TEXT, PRIMARY KEY (endpoint, name))")
-        if version < _FORMAT:
-            self._sql(f"PRAGMA user_version = {_FORMAT}")
+            on_failure.callback(self.close)
+            # A network file system lacks the shared memory that a write-ahead log needs, so we use a plain journal.
+            # An older cache may have such a log. With an exclusive lock it is folded in without that memory.
+            self._database.execute("PRAGMA locking_mode = EXCLUSIVE").fetchall()
+            [version] = self._database.execute("PRAGMA user_version").fetchone()
+            if version > _FORMAT:
+                raise ChatError(f"{path} has format {version}: upgrade collabgap to read it")
+            script = "PRAGMA journal_mode = DELETE; PRAGMA locking_mode = NORMAL; PRAGMA synchronous = NORMAL;"
+            script += "".join(f"CREATE TABLE IF NOT EXISTS {name} ({columns});" for name, columns in _TABLES.items())
+            self._database.executescript(script + f"PRAGMA user_version = {_FORMAT}" * (version < _FORMAT))
+            if (verdict := self._database.execute("PRAGMA quick_check(1)").fetchall()[0][0]) != "ok":
+                raise sqlite3.DatabaseError(verdict.splitlines()[-1])
+            on_failure.pop_all()
 
     def get(self, key: str) -> Reply | None:
-        rows = self._sql("SELECT reply FROM replies WHERE key = ?", key)
-        if not rows:
-            return None
-        try:
-            reply = Reply(**json.loads(rows[0][0]))
-        except (ValueError, TypeError) as error:
-            raise self._damaged(error) from None
-        return replace(reply, tokens=_whole_number(reply.tokens))  # older caches hold whatever the server sent
+        with self._using():
+            replies = [Reply(**json.loads(text)) for text in self.values("replies", key)]
+        return replace(replies[0], tokens=_integer(replies[0].tokens)) if replies else None  # 1.0 stored any JSON
 
-    def put(self, key: str, reply: Reply) -> None:
-        # A commit waits about 10 ms for the disk, so it takes along the replies of all the workers in the queue.
-        self._unsaved.append((key, json.dumps(asdict(reply))))
-        with self._lock:
-            rows = self._unsaved[:]
-            if rows:
-                self._sql("REPLACE INTO replies VALUES " + ", ".join(["(?, ?)"] * len(rows)), *itertools.chain(*rows))
-                del self._unsaved[: len(rows)]
+    def values(self, table: str, key: str) -> list[str]:
+        with self._using():
+            query = f"SELECT * FROM {table} WHERE {_TABLES[table].split()[0]} = ?"
+            return [value for _, value in self._database.execute(query, [key])]
 
-    def readings(self, key: str) -> list[Any]:
-        return [json.loads(text) for (text,) in self._sql("SELECT reading FROM readings WHERE key = ?", key)]
-
-    def put_reading(self, key: str, reading: Any) -> None:
-        self._sql("REPLACE INTO readings VALUES (?, ?)", key, json.dumps(reading))
-
-    def dropped(self, endpoint: str) -> set[str]:
-        return {name for (name,) in self._sql("SELECT name FROM dropped WHERE endpoint = ?", endpoint)}
-
-    def drop(self, endpoint: str, setting: str) -> None:
-        self._sql("REPLACE INTO dropped VALUES (?, ?)", endpoint, setting)
+    def put(self, table: str, key: str, value: str) -> None:
+        # A commit waits about 10 ms for the disk, so it takes along the rows of all the workers in the queue.
+        self._unsaved[table].append((key, value))
+        with self._using():
+            if rows := self._unsaved[table][:]:
+                places = ", ".join(["(?, ?)"] * len(rows))
+                self._database.execute(f"REPLACE INTO {table} VALUES {places}", [*itertools.chain(*rows)])
+                del self._unsaved[table][: len(rows)]
 
     def close(self) -> None:
         with self._lock:
             self._database.close()
 
-    def _sql(self, statement: str, *values: str) -> list[Any]:
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        """One thread at a time, with errors in the user's words."""
         try:
             with self._lock:
-                return self._database.execute(statement, values).fetchall()
-        except sqlite3.Error as error:
-            raise self._error(error) from None
-
-    def _error(self, error: sqlite3.Error) -> ChatError:
-        code = getattr(error, "sqlite_errorname", "")
-        folder = Path(self._path).parent
-        if code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-            return self._damaged(error)
-        if code == "SQLITE_FULL" or (folder.is_dir() and shutil.disk_usage(folder).free == 0):
-            return ChatError(f"the disk is full, so {self._path} cannot be written: make room, {_GO_ON}")
-        advice = "check that its folder exists, may be written and has room, and that no other run holds it"
-        return ChatError(f"the reply cache {self._path} cannot be used ({error}): {advice}")
-
-    def _damaged(self, cause: object) -> ChatError:
-        return ChatError(f"the reply cache {self._path} is unreadable ({cause}): restore it, or move it away")
+                yield
+        except (sqlite3.OperationalError, sqlite3.ProgrammingError) as error:
+            advice = "check that its folder exists, may be written and has room, and that no other run holds it"
+            raise ChatError(f"the reply cache {self._path} cannot be used ({error}): {advice}") from None
+        except (sqlite3.DatabaseError, json.JSONDecodeError, TypeError) as error:
+            raise ChatError(f"the reply cache {self._path} is unreadable ({error}): restore it, or move it") from None

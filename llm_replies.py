@@ -1,20 +1,26 @@
-"""Reading a move or probabilities from a chat model's reply."""
+"""Reading a move or probabilities from a chat model's reply. It is ours. Needs NumPy alone.
+
+A statement is a part of a reply that gives an answer: "Move: down", or "down: 0.7, right: 0.3". Form and place come
+before vocabulary. None means unreadable, and the model is asked again: there is never a guess.
+
+    1. Remove the reasoning, the markup and the quotations.
+    2. Find the statements, and skip those that their lead-in gives to someone else, or only supposes.
+    3. Read the last one, unless it is one of several options. Other prose before it makes no difference.
+    4. A remark after it matters only if it gives another answer, or takes this one back.
+
+_strict=False reads the last statement whatever surrounds it. It is for replies that an older release took.
+"""
 
 from __future__ import annotations
 
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-# Reading replies. None means unreadable, and the model is asked again: there is never a guess.
-#   1. Remove the reasoning, the markup and the quotations.
-#   2. Find the statements of the kind that was asked for, and skip those that are someone else's or only supposed.
-#   3. Read the last one. If it differs from an earlier one, it must clearly be a revision.
-#   4. What follows it may hold no second thoughts, no other number, and no other action except to rule that out.
+MOVES = ("down", "right", "up", "left")
 
 
 def answer(reply: str) -> str:
@@ -23,41 +29,31 @@ def answer(reply: str) -> str:
     return re.split(_REASONING_OPENS, after_reasoning)[0].strip()
 
 
-def _move(reply: str, strict: bool, names: tuple[str, ...]) -> list[float] | None:
-    text = re.sub(_ANSWER_BOX, " answer: ", answer(reply))
-    if "a" in names:
-        text = re.sub(_ARTICLE, "an ", text)
-    text = _plain(text)
-    statement = _final(_choices(text, names), text, strict)
-    if statement is None or (strict and _disputes_choice(text, statement, names)):
+def read_move(reply: str, actions: Sequence[str] = MOVES, _strict: bool = True) -> np.ndarray | None:
+    """The action that the reply settles on, one-hot: "Move: down", "Answer: B", or the same in other words."""
+    names = _names(actions)
+    text = re.sub(_BOX, lambda box: _unboxed(box, actions), answer(reply))
+    text = _plain(re.sub(_ARTICLE, "an ", text) if "a" in names else text)
+    statement = _final(_choices(text, names), text, _strict)
+    if statement is None or (_strict and _disputes_choice(text[statement.end :], statement, names)):
         return None
-    return [statement.p.get(name, 0.0) for name in names]
+    return np.array([statement.p.get(name, 0.0) for name in names])
 
 
-def _probabilities(reply: str, strict: bool, names: tuple[str, ...]) -> list[float] | None:
+def read_probabilities(reply: str, actions: Sequence[str] = MOVES, _strict: bool = True) -> np.ndarray | None:
+    """The reply's last probabilities: by name, as in "down: 0.7, right: 0.3", or as a vector in the actions' order."""
+    names = _names(actions)
     text = _plain(answer(reply))
-    statement = _final(_lists(text, names) + _vectors(text, names), text, strict)
-    if statement is None or (strict and _disputes_numbers(text, statement, names)):
+    statement = _final(_lists(text, names) + _vectors(text, names), text, _strict)
+    if statement is None or (_strict and _disputes_numbers(text[statement.end :], statement, names)):
         return None
     p = np.array([statement.p.get(name, 0.0) for name in names])
-    total = sum(statement.p.values())
-    error = min(abs(total - 1), abs(total / 100 - 1))  # percentages may lack their sign
     slack = 0.1 if len(statement.p) == len(names) else 0.011  # leave out an action only if nothing is left for it
-    if round(error, 9) <= slack and p.min() >= 0:
-        return (p / p.sum()).tolist()
-    return None
+    return p / p.sum() if _is_whole(p.sum(), slack) and p.min() >= 0 else None
 
 
-def _schema(protocol: str, actions: Sequence[str]) -> dict[str, Any]:
-    """The JSON schema that holds a server to a readable reply."""
-    fields: dict[str, Any] = {}
-    if protocol == "full":
-        fields["reasoning"] = {"type": "string"}
-    if protocol == "prob":
-        fields |= {action: {"type": "number"} for action in actions}
-    else:
-        fields["move"] = {"type": "string", "enum": list(actions)}
-    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+def _is_whole(total: float, slack: float) -> bool:
+    return round(min(abs(total - 1), abs(total / 100 - 1)), 9) <= slack  # percentages may lack their sign
 
 
 # Rule 1: plain text. To keep reading linear in time, no pattern may scan the same long stretch from many starts.
@@ -67,7 +63,7 @@ _REASONING_OPENS = rf"(?i)[<\[◁]{_REASONING}[>\]▷]|<\|begin_of_thought\|>|<\
 _REASONING_CLOSES = (
     rf"(?i)[<\[◁]/{_REASONING}[>\]▷]|<\|end_of_thought\|>|<\|channel\|>final<\|message\|>|<channel\|>|assistantfinal"
 )
-_ANSWER_BOX = r"(?i)\\boxed|<answer>|<move>|<\|begin_of_box\|>"
+_BOX = r"(?i)(?:(\b\w{1,30} is|=)[\s$\\(\[]{1,9})?\\boxed(?=(.{0,40}))|<answer>|<move>|<\|begin_of_box\|>"
 _ARTICLE = r"\ba (?!(?:is|or|and|because)\b)(?=\w)"  # as in "a good fit", where "a" is no action
 _PUNCTUATION = str.maketrans("“”‘’。、−⁄", "\"\"''.,-/")
 _MARKUP = [  # (pattern, replacement), applied in this order
@@ -84,15 +80,19 @@ _MARKUP = [  # (pattern, replacement), applied in this order
 
 def _plain(text: str) -> str:
     """Lower-case text with no markup, no quotations, single spaces and no empty lines."""
-    text = unicodedata.normalize("NFKC", text)  # full-width marks become ordinary ones
-    text = text.translate(_PUNCTUATION).lower()
+    text = unicodedata.normalize("NFKC", text).translate(_PUNCTUATION).lower()  # full-width marks become ordinary
     for pattern, replacement in _MARKUP:
         text = re.sub(pattern, replacement, text)
     return "\n".join(" ".join(line.split()) for line in text.splitlines() if line.strip())
 
 
-def _words(text: str) -> list[str]:
-    return re.findall("[a-zA-Z]+", text)
+def _unboxed(box: re.Match[str], actions: Sequence[str]) -> str:
+    """A box marks the answer, unless it is the value of something else, or holds a formula or a variable."""
+    subject, content = box[1] or "", box[2] or ""
+    is_value = subject and not re.match("(?i)answer|move|choice|option|step", subject)
+    is_variable = re.match(r"\{[a-z]\}", content) and content[1] not in actions
+    is_formula = is_value or is_variable or re.match(r"\{\w ?(?:[=^_(]|[+/*-] ?\w|\\(?!text))", content)
+    return f"{subject} {'formula' if is_formula else 'answer:'} "
 
 
 def _names(actions: Sequence[str]) -> tuple[str, ...]:
@@ -118,27 +118,24 @@ def _action(names: tuple[str, ...]) -> str:
 _NUMBER = r"(?>-?(?:\d+(?:\.\d+)?|\.\d+)(?:e-?\d+)?(?: ?/ ?[1-9]\d*)?(?: ?%)?)"  # 0.7, .7, 7e-1, 7/10, 70%
 
 
-@dataclass(frozen=True)
-class _Statement:
-    p: dict[str, float]  # by the action's name. The choice of one action is {action: 1}.
+class _Statement(NamedTuple):
     start: int  # where it stands in the text
     end: int
+    p: dict[str, float]  # by the action's name. The choice of one action is {action: 1}.
 
 
 def _choices(text: str, names: tuple[str, ...]) -> list[_Statement]:
     """The statements of one action, in the first of three forms that the reply uses."""
     # The action must end its phrase: "Answer: Right now I cannot tell" only starts with an action's name.
-    phrase_ends = r"(?! ?(?!because|since|as |into|toward|to \(|to row|one )[\w?/])"
+    phrase_ends = r"(?! ?(?!because|since|as |into|toward|to \(|to row|one (?:cell|step|row|col))[\w?/])"
     action = rf"\W{{0,8}}?(?:option |go )?{_action(names)}{phrase_ends}"
-    labelled = rf"\b(?:move|answer) ?[:=]{action}"
     best = "the|my|best|correct|final|next|only|safest"
+    labelled = rf"\b(?:my )?(?:final )?(?:move|answer) ?[:=]{action}"
     in_prose = rf"\b(?:(?:{best}) (?:move|step|answer|choice|option) (?:is|would be|should be)|i choose){action}"
     alone = rf"(?m)^\(?{_action(names)}[^\w?\n]*$"
     for form in labelled, in_prose, alone:
-        choices = [_Statement({found["action"]: 1.0}, *found.span()) for found in re.finditer(form, text)]
-        if form == alone and choices and choices[-1].end < len(text):
-            return []  # a lone action is the answer only on the last line
-        if any(_is_own(choice, text) for choice in choices):
+        choices = [_Statement(*found.span(), {found["action"]: 1.0}) for found in re.finditer(form, text)]
+        if _own(choices, text) and (form != alone or choices[-1].end == len(text)):
             return choices
     return []
 
@@ -153,14 +150,17 @@ def _pair(names: tuple[str, ...]) -> str:
 
 def _lists(text: str, names: tuple[str, ...]) -> list[_Statement]:
     """Statements such as "down: 0.7, right: 0.3". They are gathered from the end, so that the last one is whole."""
-    # Between two pairs of a list there is punctuation, a remark in brackets, or any remark and then a new line.
-    gap = r"(?s)(?: \([^()]*\))?\W*(?:and )?|.*(?<!:)\n(?:\d+\.)?[^\w\n]*"
     lists: list[_Statement] = []
     for found in reversed(list(re.finditer(_pair(names), text))):
-        statement = _Statement({found["action"]: _value(found["number"])}, *found.span())
+        # Between two pairs there is punctuation, a remark in brackets, or any remark and then a new line.
+        # Then may come the words that stand before each name, as in "Option A: 60%, Option B: 40%".
+        before = re.split(r"[^a-z' (]", text[max(0, found.start() - 40) : found.start()])[-1].split()
+        words = "|".join(re.escape(" ".join(before[i:])) for i in range(len(before) + 1))
+        gap = rf"(?s)(?:(?: \([^()]*\))?\W*(?:and )?|.*(?<!:)\n(?:\d+\.)?[^\w\n]*)(?:{words})[ (]*"
+        statement = _Statement(*found.span(), {found["action"]: _value(found["number"])})
         if lists and found["action"] not in lists[-1].p and re.fullmatch(gap, text[found.end() : lists[-1].start]):
             later = lists.pop()
-            statement = _Statement(statement.p | later.p, statement.start, later.end)
+            statement = _Statement(statement.start, later.end, statement.p | later.p)
         lists.append(statement)
     return [statement for statement in lists if len(statement.p) > 1]
 
@@ -171,127 +171,155 @@ def _vectors(text: str, names: tuple[str, ...]) -> list[_Statement]:
     listed = re.sub(rf"{_action(names)}|\b[a-z]\b", "ITEM", re.sub(our_order, "", text))
     if re.search(r"\W+(?:and |then )?".join(["ITEM"] * len(names)), listed):
         return []
-    vectors = []
-    for found in re.finditer(rf"[\[(]\s?({_NUMBER}(?: ?,\s?{_NUMBER}){{{len(names) - 1}}})\s?[\])]", text):
-        values = [_value(number) for number in found[1].split(",")]
-        vectors.append(_Statement(dict(zip(names, values, strict=True)), *found.span()))
-    return vectors
+    vectors = re.finditer(rf"[\[(]\s?({_NUMBER}(?: ?,\s?{_NUMBER}){{{len(names) - 1}}})\s?[\])]", text)
+    return [
+        _Statement(*found.span(), dict(zip(names, map(_value, found[1].split(",")), strict=True))) for found in vectors
+    ]
 
 
 def _value(number: str) -> float:
     numerator, _, denominator = number.rstrip("% ").partition("/")
-    value = float(numerator) / float(denominator or 1)
-    return value / 100 if "%" in number else value
+    return float(numerator) / float(denominator or 1) / (100 if "%" in number else 1)
 
 
-# Rules 2 and 3: the words that lead in to a statement tell whose it is, and whether it is a revision.
+# Rules 2 and 3. A statement's lead-in is the part of its sentence that stands before it.
 
 _SENTENCE_ENDS = r"(?<!:)\n|[.!?]\)? "  # after a colon, a sentence goes on in the next line
-_NOT_OWN_FIRST = _words(  # "My partner's view: ...", "Earlier: ...", "If it is open, ..."
-    "partner teammate colleague other their they previous earlier initial original prior last "
-    "if unless otherwise suppose alternative alternatively example compare worst wrong blocked"
-)
-_NOT_OWN_LAST = _words("said says wrote had gave proposed suggested was were")  # "Bob said ..."
-_NOT_OWN = r"partner's(?: \w+:?)?[ (]*\Z|(?:\bnot|n't|\bwhether)\b[^,:]*\Z"  # "I don't think ..."
-_REVISION = (
-    r"\b(?:so|thus|therefore|hence|no|wait|actually|reflection|overall|mine|my estimate|i get|i would)\b"
-    r"|\b(?:final|updat|revis|correct|combin|averag|adjust|normali)"
-    r"|(?:^\W*|\bmy |\bthe )(?:answer|probabilities|distribution)(?: are| is)?\W*\Z"
+_NEW_THOUGHT = r"\b(?:(?<!if )so|therefore|thus|but|and(?= i | we | here | my (?!partner)))\b"
+_OPENS = r"^[^a-z]*(?:(?:according|to|for|from|the|my|your|here|here's|this|is|are|what) )*"
+_SAYS = r"\b(?:says?|said|writes|wrote|sen[dt]s?|had|gave|thinks|chose|(?:propos|suggest|report|claim|receiv)\w*)\b"
+_ANSWER = r"(?:probabilit|estimat|view|answer|message|number|repl|respons|move|guess|forecast|distrib|choice|option)\w*"
+_SOURCE = r"(?:partner|teammate|colleague|other|they|their|alice|bob|previous|earlier|initial|original|prior|last)\b"
+_QUOTES = rf"(?<!\bi )(?<!\bwould )(?:{_SAYS}|\bwas|\bwere)\W*\Z|\bi (?:had|said)\W*\Z|partner's(?: \w+:?)?[ (]*\Z"
+_IS_LABEL = rf"\S*(?:(?: [\w']+){{0,2}} {_ANSWER}| \w+)?(?:[^a-z]*\Z|,| \(| (?:from|for|in|of)\b)"  # "partner's view:"
+_POINTS_AHEAD = rf"{_SAYS}|\b(?:is|are|be|this|these|with|for|on|at|follow\w+)\W*\Z"  # "my partner went with:"
+_AGREES = r"(?<!not )(?<!n't )\b(?:agree|match|consistent|confirm)"
+_SETS_ASIDE = rf"{_OPENS}(?:otherwise|alternativ|example|compar(?:e|ison)|(?:worst|wrong|blocked)[^\n]{{0,9}}\n?\Z)"
+_DENIES = r"(?:\bnot|n't|\bwhether)\b[^,:]*\Z"  # "I don't think the best move is up."
+_REVISES = (
+    rf"\b(?:so|thus|therefore|hence|no|wait|actually|reflection|overall|mine|my {_ANSWER}|i get|i would|into account)\b"
+    rf"|\b(?:final|updat|revis|correct|combin|averag|adjust|normali|conclu)|(?:^\W*|\bthe ){_ANSWER}(?: are| is)?\W*\Z"
 )
 
 
 def _lead_in(statement: _Statement, text: str) -> str:
-    """The part of its sentence that stands before a statement."""
-    before = text[max(0, statement.start - 300) : statement.start]
-    return re.split(_SENTENCE_ENDS, before)[-1]
+    return re.split(_SENTENCE_ENDS, text[max(0, statement.start - 300) : statement.start])[-1]
 
 
-def _is_own(statement: _Statement, text: str) -> bool:
-    thought = re.split(r"\b(?:(?<!if )so|therefore|thus|but)\b", _lead_in(statement, text))[-1]
-    words = [word for word in _words(thought) if word not in ("according", "to", "for", "the", "my", "your")]
-    if words and (words[0] in _NOT_OWN_FIRST or words[-1] in _NOT_OWN_LAST):
-        return False
-    return not re.search(_NOT_OWN, thought)
+def _opens_its_line(statement: _Statement, text: str) -> bool:
+    """No words stand before it on its line, but those that it repeats before each name."""
+    words = re.findall("[a-z']+", text[max(0, statement.start - 300) : statement.start].rpartition("\n")[2])
+    return " ".join(words) in text[statement.start : statement.end] and not re.search(_SOURCE, " ".join(words))
+
+
+def _own(statements: list[_Statement], text: str) -> list[_Statement]:
+    """The statements that are the model's own, in order. To mention the partner is not to quote it."""
+
+    def is_own(statement: _Statement) -> bool:
+        thought = re.split(_NEW_THOUGHT, _lead_in(statement, text))[-1]
+        if re.search(f"{_QUOTES}|{_SETS_ASIDE}|{_DENIES}", thought):
+            return False
+        if re.match(rf"{_OPENS}(?:if|unless|suppose)\b", thought):  # one of several options, unless it is alone
+            return len(statements) == 1 and _opens_its_line(statement, text)
+        source = re.search(rf"(?:^|, ){_OPENS[1:]}{_SOURCE}", thought)
+        if not source or re.search(_AGREES, thought):
+            return True
+        introduces_it = re.match(_IS_LABEL, thought[source.end() :]) or re.search(_POINTS_AHEAD, thought)
+        return _opens_its_line(statement, text) and not introduces_it
+
+    return sorted(filter(is_own, statements), key=lambda statement: statement.start)
 
 
 def _final(statements: list[_Statement], text: str, strict: bool) -> _Statement | None:
     """The model's last statement of its own, unless it is unclear that this replaces an earlier one."""
-    own = [statement for statement in statements if _is_own(statement, text)]
-    if not strict:
-        return max(own or statements, key=lambda statement: statement.start, default=None)
-    if not own:
-        return None
-    *drafts, last = sorted(own, key=lambda statement: statement.start)
+    own = _own(statements, text)
+    if not own or not strict:
+        return None if strict else max(own or statements, key=lambda statement: statement.start, default=None)
+    *drafts, last = own
     if drafts and last.p.items() < drafts[-1].p.items():  # a remark that repeats a part of the answer
         last = drafts.pop()
     rivals = [draft for draft in drafts if not draft.p.items() <= last.p.items()]
     if not rivals:
         return last
-    between = re.split(_SENTENCE_ENDS, text[rivals[-1].end : last.start], maxsplit=1)[-1]
     lead_in = _lead_in(last, text)
-    if not re.search("[a-z]", between) or ">" in lead_in or lead_in.endswith("next "):
+    rival_is_prose = re.search(r"[a-z,] \Z", _lead_in(rivals[-1], text))  # "At first I thought Move: up."
+    if rival_is_prose and _opens_its_line(last, text) and not re.search(f"{_SOURCE}|{_SAYS}", lead_in):
+        return last
+    between = re.split(_SENTENCE_ENDS, text[rivals[-1].end : last.start], maxsplit=1)[-1]
+    if not re.search("[a-z]", between) or ">" in lead_in or re.search(r"\bnext(?: move)?\W*\Z", lead_in):
         return None  # a list of options, a quotation, or the step after this one
-    if re.search("[a-z]", lead_in) and not re.search(_REVISION, lead_in):
-        return None  # a revision opens its sentence or says what it is, unlike "For comparison: ..."
-    return last
+    return last if not re.search("[a-z]", lead_in) or re.search(_REVISES, lead_in) else None
 
 
-# Rule 4: what follows the statement. Its actions are first replaced by CHOICE and OTHER,
+# Rule 4: the remark after the statement. Its actions are first replaced by CHOICE and OTHER,
 # so that an action called "wait" is not taken for the word.
 
-_SECOND_THOUGHTS = (
-    r"\b(?:wait|actually|sorry|oops|nope|hmm+|correction|mistake|meant|scratch|ignore|disregard|reconsider|retract|swap"
-    r"|reflection|second thoughts?|take that back|never mind|instead(?! of)|why not|cannot tell|let me (?!know)\w+)\b"
-    r"|\bno[,.!]|\b(?:move|answer|final) ?:(?!\W{0,8}(?:CHOICE|OTHER))"  # or a later answer that is no action
+_TAKES_BACK = (
+    r"\b(?:wait(?! for)|actually|sorry|oops|nope|hmm+|correction|(?<!one )mistake|meant|scratch|ignore|disregard|swap"
+    r"|reconsider|retract|reflection|second thoughts?|take \w+ back|make (?:that|it)|my mind|never mind|instead(?! of)"
+    r"|why not|cannot tell|let me (?!know|explain)\w+|(?:that|this|those|these)(?:'s| \w+) (?:wrong|incorrect))\b"
+    r"|\bno[,.!]|(?:[\n.!?,;] ?(?:\w+ ){0,2})(?:move|answer|final) ?:(?!\W{0,8}(?:CHOICE|OTHER))"  # or no action
     r"|^(?:CHOICE)?[ ,(]*(?:if|unless|or|is what|partner)\b"  # or a condition in the statement's own sentence
 )
+_NO_ACTIONS = (  # the goal's place, the steps after this one, and words that only look like actions
+    r"\b(?:(?:goal|exit) (?:is|lies)|after that|afterwards?|(?:from|once) there)\b(?:(?! so | but )[^.;:\n]){0,80}"
+    r"|\b(?:top|bottom|partner is|all)[ -](?:left|right)\b|\bthe right (?=move|choice|answer)|\bright now\b|\bup to\b"
+    r"|\b(?:cells|steps|moves) left\b(?=[.,])|\b(?:sum|open|add)s? up\b|\bno (?=[a-z])(?!is |or |and |would )"
+)
 _NOT = r"\b(?:(?:not|cannot|\w+n't|than|instead of|worst)(?: go| move)?|(?<!no )wall (?:to|on) the)\b|\bblocked:\s?"
-_OBJECTIONS = _words("not wall walls blocked dead off outside hidden unknown nowhere wrong incorrect false bad worse")
-_PRAISE = _words("go choose pick take prefer should must only best better more safer correct answer way")
-_FILLERS = _words("a an the cell is are s would be hit hits lead leads goes to into")  # s is what remains of "it's"
-_CLAUSE_ENDS = r"(?<!:)\n|[.,;!?]|\((?!\w+\))|\b(?:and|but|so|because|since)\b"  # but "right (wall)" is one
+_OBJECTIONS = "not wall walls blocked dead off outside nowhere wrong incorrect false bad worse impossible leave leaves"
+_PRAISE = r"\b(?:go|choose|pick|take|prefer|should|must|only|best|better|more|safer|correct|answer|way)\b"
+_FILLERS = r"\b(?:an?|the|cell|is|are|s|would|be|both|hits?|leads?|goes|to|into|which)\b"  # s remains of "it's"
+_CLAUSE_ENDS = r"(?<!:)\n|[.;!?]|,(?! which)|\((?!\w+\))|\b(?:and|but|so|because|since)\b"  # but "right (wall)" is one
 
 
-def _disputes_choice(text: str, statement: _Statement, names: tuple[str, ...]) -> bool:
-    """Does the rest of the reply doubt the chosen action, rule it out, or speak for another?"""
-    rest = text[statement.end :]
-    rest = re.sub(r"\b(?:top|bottom)[ -](?:left|right)\b|\bthe right (?=move|choice|answer)", "", rest)  # not moves
-    rest = "CHOICE" + re.sub(_action(names), lambda found: "CHOICE" if found[0] in statement.p else "OTHER", rest)
-    if re.search(_SECOND_THOUGHTS, rest):
+def _disputes_choice(remark: str, statement: _Statement, names: tuple[str, ...]) -> bool:
+    """Does the remark take the chosen action back, rule it out, or speak for another?"""
+
+    def with_roles(text: str) -> str:
+        return "CHOICE" + re.sub(_action(names), lambda found: "CHOICE" if found[0] in statement.p else "OTHER", text)
+
+    if re.search(_TAKES_BACK, with_roles(remark)):
         return True
-    rest = re.sub(r"OTHER (?:and|or) OTHER", "OTHER", rest)
-    rest = re.sub(_NOT, " not ", rest)  # "can't go right" and "a wall to the right" both become "not right"
+    remark = with_roles(re.sub(_NO_ACTIONS, "", remark))
+    remark = re.sub(r"OTHER(?:(?:,? (?:and|or)|,) OTHER)+|OTHER,? but (?:that|it)\b", "OTHER", remark)
+    remark = re.sub(_NOT, " not ", remark)  # "can't go right" and "a wall to the right" both become "not right"
     is_explaining = False
-    for clause in re.split(_CLAUSE_ENDS, rest):
+    for clause in re.split(_CLAUSE_ENDS, remark):
         is_explaining |= bool(re.search(r"\b(?:explanation|reason|reasoning|rationale):", clause))
-        words = [word for word in _words(clause) if word not in _FILLERS]
-        if "OTHER" in words and "CHOICE" not in words and any(word in _PRAISE for word in words):
+        words = re.findall("[a-zA-Z]+", re.sub(_FILLERS, "", clause))
+        if "OTHER" in words and "CHOICE" not in words and re.search(_PRAISE, clause):
             return True
         for i, word in enumerate(words):
             if word in ("CHOICE", "this", "that", "it") and _is_ruled_out(words, i):
                 return True
             is_described = is_explaining and i + 1 < len(words)  # "Explanation: A is about rain"
-            if word == "OTHER" and not _is_ruled_out(words, i) and not is_described:
+            is_unseen = words[i + 1 : i + 2] in (["hidden"], ["unknown"])
+            if word == "OTHER" and not (_is_ruled_out(words, i) or is_described or is_unseen):
                 return True
     return False
 
 
 def _is_ruled_out(words: list[str], i: int) -> bool:
     """True of "not right" and "right is a wall". False of "right is not a wall" and "a wall forces us right"."""
-    if i > 0 and words[i - 1] == "not":
+    objections = [word in _OBJECTIONS.split() for word in words[i + 1 : i + 3]]
+    return words[i - 1 : i] == ["not"] or objections in ([True], [True, False])  # two in a row cancel
+
+
+def _disputes_numbers(remark: str, statement: _Statement, names: tuple[str, ...]) -> bool:
+    """Does the remark take the probabilities back, or give others: beside an action, or as numbers that sum to 1?"""
+    if any(statement.p.get(pair["action"]) != _value(pair["number"]) for pair in re.finditer(_pair(names), remark)):
         return True
-    objections = [word in _OBJECTIONS for word in words[i + 1 : i + 3]]
-    return objections in ([True], [True, False])  # two in a row cancel
-
-
-def _disputes_numbers(text: str, statement: _Statement, names: tuple[str, ...]) -> bool:
-    """Does the rest of the reply doubt the probabilities, or hold a number that could be a later answer?"""
-    rest = text[statement.end :]
-    for found in re.finditer(_pair(names), rest):
-        if statement.p.get(found["action"]) != _value(found["number"]):
+    remark = re.sub(_pair(names), "", remark)
+    remark = re.sub(r"(?<![\d.%])(?:[\d.%]+ ?\+ ?)+[\d.%]+|(?:to|=|sum:|total:) ?1(?:\.0+|00%)?(?![\d.]\d)", "", remark)
+    remark = re.sub(r"^ ?\([\d.]+%\)", "", remark)  # that was their sum, and this is the last one in percent
+    remark = re.sub(_action(names), "OTHER", re.sub(_ARTICLE, "an ", remark))
+    for sentence in re.split(r"[.!?]\s", remark):
+        numbers = re.findall(rf"(?<![\w.]){_NUMBER}", re.sub(r"(?<=\d\d) ?/|(?<=\d)-", " ", sentence))
+        shares = [_value(number) for number in numbers if not number.isdigit() and 0 <= _value(number) <= 1]
+        is_new = any(round(share, 9) not in {round(p, 9) for p in statement.p.values()} for share in shares)
+        if (is_new and ("OTHER" in sentence or len(shares) > 1)) or (len(shares) > 1 and "OTHER" in sentence):
             return True
-    rest = re.sub(_pair(names), "", rest)
-    rest = re.sub(r"(?<![\d.%])(?:[\d.%]+ ?\+ ?)+[\d.%]+|(?:to|=|sum:|total:) ?1(?:\.0+|00%)?", "", rest)  # their sum
-    rest = re.sub(r"^ ?\([\d.]+%\)|(?:row|column) \d+|\(\d, ?\d\)", "", rest)  # the last one in percent, or a place
-    rest = re.sub(_action(names), "OTHER", rest)
-    return bool(re.search(_SECOND_THOUGHTS, rest) or re.search(r"\d", rest))
+        if len(numbers) > 1 and _is_whole(sum(map(_value, numbers)), slack=0.011):
+            return True
+    return bool(re.search(_TAKES_BACK, remark))

@@ -42,6 +42,7 @@ import collabgap
 import gpt
 import llm
 import llm_client
+import llm_replies
 import maze
 import parity
 import report
@@ -1001,6 +1002,8 @@ def posterior_of(grid, cell):
 def player(prompt):
     """A script, not a language model: it combines its view of a 3 × 3 maze with the message, and favours "up"."""
     grid = "".join(re.findall(r"^[@.#?] [.#?] [.#?*]$", prompt, re.MULTILINE)).replace(" ", "")
+    if not grid:  # the client's probe
+        return "OK"
     row, column = map(int, re.search(r"row (\d), column (\d)", prompt).groups())
     p = posterior_of(grid, 3 * row + column - 4)
     if heard := re.search("probabilities: (.*)", prompt):
@@ -1111,6 +1114,7 @@ AWKWARD = ["yes", "no", "no, never", "not sure", "C", "C++", "N/A", "wait", "yes
 NUMBERS = ["1", "2", "-1", "10"]
 OWN = "down: 0.6, right: 0.3, up: 0.1, left: 0"
 OTHER = "down: 0.1, right: 0.8, up: 0.05, left: 0.05"
+TOO_LONG = failure(400, message="over the context length")
 EMPTY = (200, {}, {"choices": [{"message": {"content": ""}, "finish_reason": None}], "usage": {"total_tokens": 0}})
 
 
@@ -1161,6 +1165,13 @@ class TestReadingReplies:
             "Move: up\nThat leaves the map. The final answer is $\\boxed{\\text{down}}$.",
             "Move: ~~right~~ down",
             "Ｍｏｖｅ：down。",
+            "My partner and I agree:\nMove: down",
+            "My partner cannot see this wall:\nMove: down",
+            "If my partner is right about the wall:\nMove: down",
+            "At first I thought Move: up.\nMove: down",
+            "Move: down\nThe goal is to the right and below.",
+            "Move: down\nAfter that we can go right.",
+            "Move: down\nMy partner proposed right, but that is a wall.",
         ],
     )
     def test_a_move_is_read(self, reply):
@@ -1195,6 +1206,11 @@ class TestReadingReplies:
             "Move: right (if it is open)",
             "Step 1: Move: down\nStep 2: Move: right",
             "<thinking>Move: up",
+            "My partner went with:\nMove: up",
+            "Here is what my partner sent:\nMove: up",
+            "My partner's answer, which I disagree with:\nMove: up",
+            "Option 1:\nMove: down\nOption 2:\nMove: right",
+            "Move: right\nI take that back.",
         ],
     )
     def test_an_unclear_move_is_unreadable(self, reply):
@@ -1221,6 +1237,10 @@ class TestReadingReplies:
             ("| Move | P |\n|---|---|\n| down | 0.4 |\n| right | 0.6 |", [0.4, 0.6, 0, 0]),
             ("down: 0.5, right: 0.5, up: 0.1, left: 0", [5 / 11, 5 / 11, 1 / 11, 0]),
             (f"Partner: {OTHER}\nCombining my view with my partner's:\n{OWN}", [0.6, 0.3, 0.1, 0]),
+            (f"The other moves look unlikely:\n{OWN}", [0.6, 0.3, 0.1, 0]),
+            (f"Partner's probabilities are consistent with my map, and I agree:\n\n{OWN}", [0.6, 0.3, 0.1, 0]),
+            ("Probability of down: 0.6\nProbability of right: 0.4", [0.6, 0.4, 0, 0]),
+            (f"{OWN}\nThe goal is 3 cells down and 4 right.", [0.6, 0.3, 0.1, 0]),
             (f"{OWN}\nSum: 0.6 + 0.3 + 0.1 + 0 = 1.0", [0.6, 0.3, 0.1, 0]),
         ],
     )
@@ -1250,6 +1270,10 @@ class TestReadingReplies:
             f"{OWN}\nIf that cell were a wall: {OTHER}",
             f"{OTHER}\nFinal: 60% down, 40% right",
             f"{OTHER}\nActually, that is too bold.",
+            f"{OTHER}\nFinal: 60/40",
+            f"{OTHER}\nDown deserves 0.5, though.",
+            f"{OTHER}\nThose are wrong.",
+            f"{OWN}\nA bolder version:\n{OTHER}",
         ],
     )
     def test_unclear_probabilities_are_unreadable(self, reply):
@@ -1265,6 +1289,10 @@ class TestReadingReplies:
             ("The answer is a bit unclear.", LETTERS, None),
             ("Answer: B\nA makes more sense.", LETTERS, None),
             ("Answer: no idea", AWKWARD, None),
+            ("Answer: No one can say from this document.", ["yes", "no"], None),
+            ("Answer: yes\nThere is no other evidence.", ["yes", "no"], "yes"),
+            ("The answer is (B).\nThe capacitance is\n\\boxed{C}", LETTERS, None),
+            ("\\boxed{a + b}", LETTERS, None),
             ("Answer: C#", AWKWARD, None),
             ("Answer: yes\nThe answer is no", AWKWARD, None),
             ("Answer: 1.5", NUMBERS, None),
@@ -1309,6 +1337,32 @@ class TestReadingReplies:
                 reply += rng.choice(after).replace("@", draw()[0].replace("\n", ", "))
                 reading = read(reply, actions)
                 assert reading is None or reading == pytest.approx(right), reply
+
+    @pytest.mark.parametrize("actions", [llm.MOVES, LETTERS, ["yes", "no"]])
+    def test_prose_before_a_well_formed_answer_and_harmless_remarks_after_it_change_nothing(self, actions):
+        prose = ["My partner suggests @.", "Is it @?", "If @ is open, we take it.", "I can't be sure.", "Wait, no."]
+        prose += [
+            "At first I leaned to @, at about 0.8.",
+            "The other side has 12 cells.",
+            "Earlier rounds said little.",
+        ]
+        prose += ["- Row 3, column 2 is hidden", "**Analysis**\nActually, @ was wrong.", "That was my last idea (70%)."]
+        lead_ins = ["", "My partner and I agree:", "The other choices look unlikely:", "My partner is right:", "So:"]
+        lead_ins += ["Taking my partner's view into account:", "The last cell is open:", "### Conclusion"]
+        lead_ins += ["My partner's numbers match my map:", "Previous moves make this clear enough:"]
+        remarks = ["", "The goal is 7 cells away.", "This follows the 2019 season.", "I am about 80% sure.", "Thanks!"]
+        remarks += ["Let me know what you see.", "I will wait for my partner's reply.", "(We are in row 2, column 3.)"]
+        rng = random.Random(0)
+        for _ in range(300):
+            p = np.bincount(rng.choices(range(len(actions)), k=20), minlength=len(actions)) / 20
+            word = rng.choice(["", "Option ", "Probability of "])
+            pairs = rng.choice([", ", "\n"]).join(f"{word}{a}: {x:.2f}" for a, x in zip(actions, p, strict=True))
+            choice = f"{rng.choice(['Move', 'Answer'])}: {actions[p.argmax()]}"
+            one_hot = np.eye(len(actions))[p.argmax()]
+            for read, statement, right in (llm.read_move, choice, one_hot), (llm.read_probabilities, pairs, p):
+                before = [text.replace("@", rng.choice(actions)) for text in rng.choices(prose, k=rng.randrange(4))]
+                reply = "\n".join([*before, rng.choice(lead_ins), statement, *rng.choices(remarks, k=2)])
+                assert read(reply, actions) == pytest.approx(right), reply
 
     @pytest.mark.parametrize("filler", [".", ":", " \n", "(", "1", "down: 0.5 x ", "</think>"])
     def test_a_very_long_reply_is_read(self, filler):
@@ -1383,12 +1437,12 @@ class TestChatSpeaker:
             assert (None if np.isnan(forecast[0]) else llm.MOVES[forecast.argmax()]) == move
             assert len(server.seen) == sent
 
-    @pytest.mark.parametrize("later_reading", [None, [1.0, 0, 0, 0]])
+    @pytest.mark.parametrize("later_reading", [None, np.eye(4)[0]])
     def test_a_run_replays_whatever_becomes_of_the_reader(self, server, connect, monkeypatch, later_reading):
         server.first(completion("Hm."), completion("Move: left"), completion("Hm."), completion("Hm."))
         client = connect(workers=1)
         first, _ = llm.speaker(client, "action", attempts=2, prompt=lambda view, _: view)(["a", "b"], None)
-        monkeypatch.setattr(llm, "_move", lambda *args, **options: later_reading)
+        monkeypatch.setattr(llm_replies, "read_move", lambda *args: later_reading)
         again, _ = llm.speaker(client, "action", attempts=2, prompt=lambda view, _: view)(["a", "b"], None)
         assert np.array_equal(again, [[0, 0, 0, 1], [math.nan] * 4], equal_nan=True)
         assert np.array_equal(again, first, equal_nan=True)
@@ -1448,6 +1502,13 @@ class TestChatClient:
         assert all(reply.text for reply in replies)
         assert len(server.seen) < 2 * 50
 
+    def test_single_refusals_slow_nobody_down(self, server, connect, caplog):
+        server.fault = lambda body: failure(429) if len(server.seen) % 5 == 0 else None
+        client = connect(workers=1)
+        assert all(reply.text for reply in client.map(functools.partial(client.ask, PROMPT), range(40)))
+        assert client._pace._gap == 0
+        assert not caplog.text
+
     def test_a_rate_limit_that_never_lifts_stops_the_run(self, server, connect, monkeypatch):
         monkeypatch.setattr(llm_client, "_LONGEST_WAIT", 0.05)
         server.always(failure(429, message="over the daily limit"))
@@ -1482,7 +1543,7 @@ class TestChatClient:
         "fault, message",
         [
             (EMPTY, "no completion"),
-            (failure(400, message="Your credit balance is too low"), "credit balance is too low.*add credit"),
+            (failure(400, message="Your credit balance is too low"), "credit balance is too low"),
             (failure(429, code="insufficient_quota"), "quota"),
             (failure(429, {"Retry-After": "500"}), "wait 500 s"),
             (failure(404), "no model 'm'"),
@@ -1510,17 +1571,125 @@ class TestChatClient:
         assert client.ask(PROMPT).truncated
         assert not client.dropped
 
-    def test_a_prompt_that_is_too_long_is_rejected_alone(self, server, connect):
-        too_long = failure(400, message="over the context length")
-        server.first(None, too_long)
-        client = connect(cache="replies.sqlite", workers=1)
-        replies = client.map(functools.partial(client.ask, PROMPT), range(3))
-        assert [bool(reply.rejected) for reply in replies] == [False, True, False]
-        assert client.rejections == {"HTTP 400: over the context length": 1}
-        assert connect(cache="replies.sqlite", max_calls=0).ask(PROMPT, 1).rejected
-        server.always(too_long)
-        with pytest.raises(llm.ChatError, match="rejects every prompt"):
-            client.map(functools.partial(client.ask, PROMPT), range(3, 30))
+    # The reach of a failure
+
+    @pytest.mark.parametrize(
+        "fault", [failure(500), EMPTY, failure(403), failure(404), failure(400, message="its reasoning was: ...")]
+    )
+    def test_a_failure_of_one_seed_loses_nothing(self, server, connect, fault):
+        server.fault = lambda body: fault if body["seed"] == server.seen[0]["seed"] else None
+        client = connect()
+        assert all(reply.text for reply in client.map(functools.partial(client.ask, PROMPT), range(3)))
+        assert not client.dropped
+
+    @pytest.mark.parametrize("workers", [1, 16])
+    @pytest.mark.parametrize(
+        "fault",
+        [
+            failure(500),
+            failure(403, message="flagged"),
+            failure(400, message="its reasoning was: ...", param="reasoning_effort"),
+            completion(None, finish_reason="content_filter: PROHIBITED_CONTENT"),
+        ],
+    )
+    def test_a_failure_of_some_prompts_loses_those_alone_and_replays(self, server, connect, fault, workers):
+        prompts = [f"{'bad' if i % 4 == 0 else 'good'} {i}" for i in range(60)]
+        server.fault = lambda body: fault if "bad" in body["prompt"] else None
+        for options, sent in [({}, None), ({"max_calls": 0}, 0), ({}, 15)]:  # a live rerun asks once more
+            client = connect(cache="replies.sqlite", workers=workers, **options)
+            replies = client.map(client.ask, prompts)
+            assert [bool(reply.rejected) for reply in replies] == ["bad" in prompt for prompt in prompts]
+            assert not client.dropped
+            assert sent in (None, client.usage["sent"])
+        server.first()
+        assert client.ask("bad 0").text == "OK"
+
+    def test_a_lone_call_raises_unless_its_prompt_is_too_long(self, server, connect):
+        server.fault = lambda body: {"bad": failure(500), "long": TOO_LONG}.get(body["prompt"])
+        client = connect()
+        with pytest.raises(llm.ChatError, match="fails on this prompt"):
+            client.ask("bad")
+        assert client.ask("long").rejected == "HTTP 400: over the context length"
+
+    @pytest.mark.parametrize("fault", [failure(400, message="Context size has been exceeded"), failure(402)])
+    def test_calls_that_fail_together_and_then_succeed_lose_nothing(self, server, connect, fault):
+        server.first(*[fault] * 4)
+        client = connect(workers=4)
+        assert all(reply.text for reply in client.map(functools.partial(client.ask, PROMPT), range(8)))
+        assert not client.dropped
+
+    @pytest.mark.parametrize("workers", [1, 16])
+    @pytest.mark.parametrize(
+        "fault, message",
+        [
+            (completion("I wonder", finish_reason="length"), "'I wonder'. It was cut off: raise max_tokens=2048"),
+            (completion("Hard to say."), "'Hard to say.'. Try structured=True"),
+            (TOO_LONG, "rejects every prompt .*context length"),
+        ],
+    )
+    def test_a_run_that_gets_nothing_stops_early(self, server, connect, fault, message, workers):
+        server.fault = lambda body: fault if "question" in body["prompt"] else None
+        speak = llm.speaker(connect(workers=workers), "sampled", prompt=lambda view, received: f"question {view}")
+        with pytest.raises(llm.ChatError, match=message):
+            speak(range(300), None)
+        assert len(server.seen) < 130
+
+    def test_one_unreadable_prompt_stops_no_run_however_often_it_is_asked(self, server, connect):
+        server.fault = lambda body: completion("Move: up" if body["prompt"] == "easy" else "Hm.")
+        speak = llm.speaker(connect(), "sampled", samples=30, prompt=lambda view, received: view)
+        assert speak(["easy"], None)[0][0, 2] == 1
+        assert np.isnan(speak(["hard"], None)[0]).all()
+
+    def test_a_server_that_queues_is_paid_once_for_each_reply(self, server, connect, caplog):
+        one_at_a_time = threading.Lock()
+
+        def serve(body):
+            with one_at_a_time:
+                time.sleep(0.15)
+
+        server.fault = serve
+        client = connect(workers=8, timeout=1)
+        assert all(reply.text for reply in client.map(functools.partial(client.ask, PROMPT), range(8)))
+        assert len(server.seen) == 8
+        assert re.search("timeout=1.*workers=8", caplog.text)
+
+    def test_a_reply_that_comes_after_its_timeout_is_cached(self, server, connect):
+        gave_up = threading.Event()
+        server.fault = lambda body: None if body["prompt"] == PROMPT and gave_up.wait(20) else failure(401)
+        client = connect(timeout=0.05, retries=0, workers=500)
+        with pytest.raises(llm.ChatError):
+            client.ask(PROMPT)
+        gave_up.set()
+        for _ in range(1000):
+            if not client._cache._database.total_changes:
+                time.sleep(0.01)
+        assert client.ask(PROMPT).text.endswith("Move: right")
+        assert client.usage["sent"] == 2
+
+    def test_a_gateway_is_told_not_to_stream(self, server, connect):
+        server.fault = lambda body: None if body.get("stream") is False else (200, {}, b"data: {}")
+        assert connect().ask(PROMPT).text
+
+    def test_the_usage_tells_an_outage_and_a_cut_from_a_reply(self, server, connect):
+        nothing_written = completion("")[2] | {"usage": {"prompt_tokens": 90, "total_tokens": 90}}
+        at_the_cap = completion("left: 0.1", finish_reason="stop")[2] | {"usage": {"completion_tokens": 50}}
+        server.first((200, {}, nothing_written), (200, {}, at_the_cap))
+        client = connect(max_tokens=50)
+        assert client.ask(PROMPT) == llm.Reply("", retries=1, truncated=True)
+        assert client.usage["sent_tokens"] == 90
+
+    def test_no_wait_is_beyond_ctrl_c_on_windows(self, server, connect, monkeypatch):
+        wait = threading.Event.wait
+
+        def interruptible(event, timeout=None):
+            is_starting_a_thread = sys._getframe(1).f_code.co_name == "start"
+            assert timeout or is_starting_a_thread or threading.current_thread() is not threading.main_thread()
+            return wait(event, timeout)
+
+        client = connect()
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Event, "wait", interruptible)
+            assert client.map(client.ask, [PROMPT])[0].text
 
     @pytest.mark.parametrize("tokens, counted", [("12", 12), (12.0, 12), (None, 0), ("many", 0), ([12], 0)])
     def test_an_odd_token_count_spoils_no_reply(self, server, connect, tokens, counted):
@@ -1572,24 +1741,29 @@ class TestChatClient:
         client = connect(max_tokens=99)
         assert all(client.ask(PROMPT, draw).text for draw in range(3))
         assert server.seen[-1]["max_completion_tokens"] == 99
-        assert len(server.seen) == 3 + 2
+        assert client.dropped == {"max_tokens", "temperature"}
         assert len({body["port"] for body in server.seen}) == 1  # one connection served them all
+
+    def test_a_cap_that_is_too_large_is_not_hidden_under_another_name(self, server, connect):
+        server.fault = lambda body: failure(400) if body.get("max_tokens", 0) > 100 else None
+        with pytest.raises(llm.ChatError, match="max_tokens=2048"):
+            connect().ask(PROMPT)
 
     @pytest.mark.parametrize("message", ["max_tokens is too large", "max_tokens and max_completion_tokens are unknown"])
     def test_the_token_cap_is_never_dropped(self, server, connect, message):
         server.always(failure(400, message=message))
-        with pytest.raises(llm.ChatError, match="--max-tokens 2048"):
+        with pytest.raises(llm.ChatError, match="max_tokens=2048"):
             connect().ask(PROMPT)
         assert all("max_tokens" in body or "max_completion_tokens" in body for body in server.seen)
 
     @pytest.mark.parametrize("is_named", [True, False])
     @pytest.mark.parametrize(
-        "setting, value, flag",
-        [("temperature", 0, "--temperature 0"), ("reasoning_effort", "none", "--reasoning-effort none")],
+        "setting, value",
+        [("temperature", 0), ("reasoning_effort", "none")],
     )
-    def test_a_refused_choice_stops_the_run_and_names_its_flag(self, server, connect, setting, value, flag, is_named):
+    def test_a_refused_choice_stops_the_run_and_is_named(self, server, connect, setting, value, is_named):
         server.refuse(**{setting: failure(400, param=setting if is_named else None)})
-        with pytest.raises(llm.ChatError, match=flag):
+        with pytest.raises(llm.ChatError, match=f"{setting}={value}"):
             connect(**{setting: value}).ask(PROMPT)
         assert all(setting in body for body in server.seen)  # so every request was refused, and nothing was spent
 
@@ -1614,8 +1788,8 @@ class TestChatClient:
     def test_a_full_disk_is_named(self, server, connect):
         server.always(completion("long " * 9999))
         client = connect(cache="replies.sqlite")
-        client._cache._sql("PRAGMA max_page_count = 1")  # SQLite then fails as it does on a full disk
-        with pytest.raises(llm.ChatError, match="the disk is full, so replies.sqlite"):
+        client._cache._database.execute("PRAGMA max_page_count = 1")  # SQLite then fails as it does on a full disk
+        with pytest.raises(llm.ChatError, match="replies.sqlite cannot be used .*disk is full"):
             client.ask(PROMPT)
 
     def test_only_a_damaged_cache_is_called_unreadable(self, connect):
@@ -1745,7 +1919,7 @@ class TestTranscripts:
 
     def test_bad_rows_are_counted_and_can_be_skipped_with_their_later_rounds(self):
         text = self.CLEAN + "c,1,no,0.2,0.8\nc,2,no,,\nc,3,no,0.1,0.9\nc,4,no,0.1,0.9\nd,1,no,1,1\n"
-        with pytest.raises(transcripts.FileError, match="2 of 8 rows are bad. The first is line 6.*--skip-bad-rows"):
+        with pytest.raises(transcripts.FileError, match="2 of 8 rows are bad. The first is line 6.*skip_bad_rows=True"):
             self.read(text)
         transcript = self.read(text, skip_bad_rows=True)
         assert transcript.line.tolist() == [2, 3, 4, 5]
@@ -2293,8 +2467,6 @@ class TestFigure3:
 
 # Chat models
 
-TOO_LONG = failure(400, message="over the context length")
-
 
 class TestChatExperiment:
     def test_the_pipeline_recovers_success_and_replays_without_the_server(self, cli, server, monkeypatch):
@@ -2356,14 +2528,15 @@ class TestChatExperiment:
         assert hidden_from == [0, 1, 1, 1, 1, 1, 1, 1, 0]
 
     def test_unreadable_and_rejected_replies_are_counted_and_lose_their_rollout(self, cli, server):
-        server.first(completion("Hm."), completion("Move: down", finish_reason="length"), completion("No."), TOO_LONG)
+        unreadable = completion("Hm."), completion("Move: down", finish_reason="length"), completion("No.")
+        server.first(*unreadable, TOO_LONG, *[TOO_LONG, None] * 5)  # the probes succeed
         out = cli(f"{server.command} --protocol solo --attempts 3 --workers 1 --n-test 4")
         [usage] = report.load("runs/llm")["usage"]
         assert [usage[name] for name in ("unreadable", "truncated", "rejected", "lost")] == [3, 1, 1, 2]
         assert curve("runs/llm", "success") == [0.5]
         assert "2 conversations ended" in out
         assert "over the context length" in out
-        assert len(server.seen) == 4 + 2 * 4  # nothing is spent on the two lost mazes
+        assert len(server.seen) == 3 + 11 + 2 * 4  # nothing is spent on the two lost mazes
 
     @pytest.mark.parametrize("fault", [failure(400), completion("Hello."), failure(500)])
     def test_a_run_in_which_every_call_fails_prints_no_success_rate(self, cli, server, fault):
@@ -2379,19 +2552,68 @@ class TestChatExperiment:
         error = cli(command, 2)
         assert "credit balance is too low" in error
         assert "sk-secr" not in error
-        assert error.count("\n") == 1
+        assert error.count("\n") == 2
+        assert f"sent {len(server.seen)} requests, which used {6 * 7} tokens" in error
         server.first()
         cli(command)
         assert curve("runs/llm", "success") == [1]
         assert not any(b"sk-secret" in path.read_bytes() for path in Path().rglob("*.*"))
 
     def test_a_run_with_a_rejected_prompt_and_a_dropped_setting_replays(self, cli, server):
-        server.first(failure(400, param="temperature", code="unsupported_value"), TOO_LONG)
+        def fault(body):
+            if "temperature" in body:
+                return failure(400, param="temperature", code="unsupported_value")
+            return TOO_LONG if body["prompt"] == server.seen[0]["prompt"] else None
+
+        server.fault = fault
         command = f"{server.command} --protocol solo --workers 1"
         cli(command)
         server.stop()
         assert "not sent: temperature" in cli(command)
         assert curve("runs/llm", "success") == [0.5]
+
+    def test_an_error_names_the_flag_where_the_library_names_its_argument(self, cli, server):
+        server.always(completion("I wonder", finish_reason="length"))
+        assert "raise --max-tokens 2048" in cli(f"{server.command} --n-test 30", 2)
+
+    def test_a_dry_run_counts_what_is_cached_and_bounds_what_remains(self, cli, server):
+        command = f"{server.command} --protocol prob sampled full --calibrate conv rare --n-test 5 --rollouts 2"
+
+        def dry_run():
+            before = contents("runs/llm")
+            out = cli(f"{command} --dry-run").replace(",", "")
+            assert contents("runs/llm") == before
+            cached, most = map(int, re.search(r"(\d+) calls are cached already. At most (\d+)", out).groups())
+            assert f"up to {most * 2048} output tokens" in out
+            return cached, most
+
+        bounds = [(*dry_run(), 0)]
+        for _ in range(3):
+            cli(f"{command} --max-calls 90", 3)
+            bounds.append((*dry_run(), len(server.seen)))
+        cli(command)
+        assert dry_run() == (sum(select(report.load("runs/llm")["usage"], "calls")), 0)
+        assert all(cached >= sent and most >= len(server.seen) - sent for cached, most, sent in bounds)
+        assert bounds[0][0] == 0
+        assert bounds[0][1] > bounds[1][1] > bounds[2][1] > bounds[3][1]
+
+    def test_two_models_take_turns_and_each_plays_solo(self, cli, server):
+        cli(f"{server.command} --protocol solo")
+        server.seen.clear()
+        command = f"{server.command} --model scripted org/other --protocol action solo --rounds 3"
+        assert "limit of 3 calls" in cli(f"{command} --max-calls 3", 3)
+        assert [body["model"] for body in server.seen] == ["scripted", "scripted", "org/other"]
+        out = cli(command, figures=True)
+        assert {body["model"] for body in server.seen if "partner" not in body["prompt"]} == {"org/other"}
+        for text in out, cli("show --out runs/llm"):
+            assert "scripted as Alice and org/other as Bob" in text
+            assert "solo (scripted)" in text
+            assert "solo (org/other)" in text
+        with open("runs/llm/action.csv") as file:
+            spoke = {(row["round"], row["model"]) for row in csv.DictReader(file)}
+        assert spoke == {("1", "scripted"), ("2", "org/other"), ("3", "scripted")}
+        assert {"solo-alice.csv", "solo-bob.csv"} < set(contents("runs/llm"))
+        assert "need two agents" in cli(f"{command} --agents 3", 2)
 
     def test_max_calls_stops_cleanly(self, cli, server):
         assert "limit of 5 calls" in cli(f"{server.command} --protocol action --max-calls 5", 3)

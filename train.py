@@ -11,8 +11,10 @@ import argparse
 import contextlib
 import inspect
 import io
+import logging
 import math
 import os
+import re
 import sys
 import time
 from argparse import ArgumentParser, Namespace
@@ -62,18 +64,19 @@ def _warmup(args: Namespace) -> None:
 def _llm(args: Namespace) -> None:
     """Section 5.2: mazes with a chat model, on any OpenAI-compatible server.
 
-    llm --model NAME --base-url URL --protocol prob --calibrate conv rare --dry-run
+    llm --model MODEL --base-url URL --protocol prob --calibrate conv rare --dry-run
+    llm --model ALICE BOB --base-url URL --protocol prob action solo      two unlike models
 
     The key is read from OPENAI_API_KEY. Replies are kept in --out, and never asked for twice.
     """
     import calibrate
     import llm
-    from experiments import chat_models
+    from experiments import chat_cost, chat_models
 
-    with _as_input_errors(llm.ChatError, calibrate.FileError):
+    with _as_input_errors(args, llm.ChatError, calibrate.FileError):
         args.base_url = llm.resolve_url(args.base_url)
         if args.dry_run:
-            print(chat_models.dry_run(args))
+            print(chat_cost.dry_run(args))
             return
         try:
             _experiment(args, chat_models.run, chat_models.describe)
@@ -95,7 +98,7 @@ def _calibrate(args: Namespace) -> None:
     import transcripts
     from experiments import deployment, own_data, own_data_report
 
-    with _as_input_errors(transcripts.FileError, calibrate.FileError):
+    with _as_input_errors(args, transcripts.FileError, calibrate.FileError):
         try:
             _experiment(args, own_data.run, own_data_report.describe)
         except deployment.UsedAlready as nothing_new:
@@ -110,7 +113,7 @@ def _show(args: Namespace) -> None:
 
     run = _stored_flags(args.out, ["maze", "sweep", "llm"], args.device)
     run.test_mazes = args.test_mazes or run.test_mazes
-    with _as_input_errors(llm.ChatError, calibrate.FileError):
+    with _as_input_errors(run, llm.ChatError, calibrate.FileError):
         one_conversation.show(args, run)
 
 
@@ -310,7 +313,8 @@ def _warmup_flags(add: Any) -> None:
 
 
 def _llm_flags(add: Any) -> None:
-    add("--model", nargs="+", metavar="NAME", default=[], help="the name by which the server knows the model")
+    add("--model", nargs="+", metavar="NAME", default=[],
+        help="the name by which the server knows the model; or two names, Alice's and Bob's")
     add("--base-url", metavar="URL", default="", help="the server, with its /v1; else $OPENAI_BASE_URL, or OpenAI")
     add("--protocol", nargs="+", choices=["action", "prob", "sampled", "full", "solo"], default=["prob"],
         help="what a message is")
@@ -332,7 +336,7 @@ def _llm_flags(add: Any) -> None:
     add("--workers", type=_int(1, 512), default=16, help="requests at a time")
     add("--timeout", type=_float(0.01, 86_400), default=300, help="seconds that one request may take")
     add("--max-calls", type=_int(0, math.inf), help="stop after sending this many requests")
-    add("--dry-run", action="store_true", help="print a prompt and the most calls that the run can make; send nothing")
+    add("--dry-run", action="store_true", help="print a prompt, and the calls and tokens that remain; send nothing")
     _run_flags(add, "runs/llm", ["laptop", "paper", "smoke"])
 
 
@@ -524,8 +528,10 @@ def _check_arms(args: Namespace, typed: set[str]) -> None:
     is_repaired = bool(set(args.calibrate) - {"none"})
     if is_repaired and not {"prob", "sampled"} & set(args.protocol):
         raise InputError(f"--calibrate needs probabilities, not {args.protocol[0]} messages: add --protocol prob")
-    if args.command == "llm" and len(args.model) != 1:
-        raise InputError("give one --model: the name by which the server knows it")
+    if args.command == "llm" and len(args.model) not in (1, 2):
+        raise InputError("give one --model, by the name that the server knows, or two: Alice's and Bob's")
+    if args.command == "llm" and len(args.model) == 2 and args.agents != 2:
+        raise InputError(f"two names in --model need two agents, not --agents {args.agents}: give one name")
     is_maze_oracle = args.command == "maze" and "oracle" in args.model
     if is_maze_oracle and args.size > 4:
         raise InputError(f"the oracle cannot list all mazes of --size {args.size}: use --size 3 or 4")
@@ -612,12 +618,29 @@ def _devices(args: Namespace) -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def _as_input_errors(*kinds: type[ValueError]) -> Iterator[None]:
-    """A library module works when copied alone, so it has its own class for a bad file or a failing server."""
+def _as_input_errors(args: Namespace, *kinds: type[ValueError]) -> Iterator[None]:
+    """A library works when copied alone, so it has its own error class, and names its arguments and not our flags."""
+
+    def with_flags(record: logging.LogRecord) -> bool:
+        record.msg = _with_flags(record.msg, args)
+        return True
+
+    logging.getLogger("llm").addFilter(with_flags)
     try:
         yield
     except kinds as error:
-        raise InputError(str(error)) from None
+        raise InputError(_with_flags(str(error), args)) from None
+    finally:
+        logging.getLogger("llm").removeFilter(with_flags)
+
+
+def _with_flags(message: str, args: Namespace) -> str:
+    """max_tokens=99 becomes --max-tokens 99, and structured=True becomes --structured."""
+
+    def flag(found: re.Match[str]) -> str:
+        return "--" + found[1].replace("_", "-") + ("" if found[2] else " ")
+
+    return re.sub(rf"\b({'|'.join(vars(args))})=(True\b)?", flag, message)
 
 
 def _explained(error: Exception) -> str:

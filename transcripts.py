@@ -72,7 +72,7 @@ def read(path: str | Path, *, group: str | None = None, skip_bad_rows: bool = Fa
         bad, later = _unusable(messages)
         if bad.any() and not skip_bad_rows:
             count = f"{bad.sum():,} of {len(bad):,} rows {'is' if bad.sum() == 1 else 'are'} bad"
-            way_out = "Mend them, or leave them out with --skip-bad-rows"
+            way_out = "Mend them, or leave them out with skip_bad_rows=True"
             raise FileError(f"{count}. The first is {_first_fault(messages)}. {way_out}")
         kept = ~bad & ~later
         if not kept.any():

@@ -1,4 +1,4 @@
-"""The chat client's rate against stand-ins on loopback: one with no limit, and some that allow 98 calls a minute.
+"""The chat client's rate against stand-ins on loopback: with no limit, with 98 calls a minute, or refusing at random.
 
 python -m bench.chat               about five minutes, nearly all of it spent waiting
 python -m bench.chat --minutes 0   the stand-in with no limit alone
@@ -10,6 +10,7 @@ import argparse
 import json
 import logging
 import math
+import random
 import tempfile
 import threading
 import time
@@ -21,6 +22,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import llm
 
 ALLOWED = 98  # calls a minute: 200,000 tokens a minute, at 2,048 a call
+UNLIMITED = 16 * 60 // 2  # calls a minute: 16 workers, at 2 s a reply
 COMPLETION = {"choices": [{"message": {"content": "The cell below is open. " * 10 + "Move: down"}}]}
 
 Limit = Callable[[float], float]  # seconds since the start -> 0 if a call is allowed, or else the seconds until one is
@@ -28,6 +30,12 @@ Limit = Callable[[float], float]  # seconds since the start -> 0 if a call is al
 
 def no_limit(now: float) -> float:
     return 0
+
+
+def at_random() -> Limit:
+    """One request in ten is refused, whatever the pace."""
+    rng = random.Random(0)
+    return lambda now: float(rng.random() < 0.1)
 
 
 def fixed_window() -> Limit:
@@ -120,14 +128,14 @@ def run(server: StandIn, calls: int, workers: int) -> float:
             server.shutdown()
 
 
-def share_of_limit(limit: Limit, retry_after: bool, minutes: int) -> str:
-    """The calls that were answered in so many minutes, as a share of those allowed. A reply takes 2 s."""
+def share_of_limit(limit: Limit, possible: int, retry_after: bool, minutes: int) -> str:
+    """The calls that were answered in so many minutes, as a share of those `possible` a minute. A reply takes 2 s."""
     server = StandIn(limit, latency=2, retry_after=retry_after)
     server.closes_at = 60 * minutes
     with suppress(llm.ChatError):  # a run that stops early shows as a low share
-        run(server, calls=2 * ALLOWED * minutes, workers=16)
+        run(server, calls=2 * possible * minutes, workers=16)
     answered = len(server.allowed_at)
-    return f"{answered / (ALLOWED * minutes):.0%} of the allowed rate, {answered} answered, {server.refused} refused"
+    return f"{answered / (possible * minutes):.0%} of the possible rate, {answered} answered, {server.refused} refused"
 
 
 def main(minutes: int) -> None:
@@ -139,12 +147,15 @@ def main(minutes: int) -> None:
         return
 
     logging.getLogger("llm").setLevel(logging.ERROR)  # the client would report each limit
-    with ThreadPoolExecutor(6) as pool:  # they only wait, so they can run side by side
+    with ThreadPoolExecutor(8) as pool:  # they only wait, so they can run side by side
         shares = {}
         for retry_after in True, False:
             limits = {"fixed window": fixed_window(), "bucket of 98": token_bucket(98), "bucket of 1": token_bucket(1)}
             for name, limit in limits.items():
-                shares[name, retry_after] = pool.submit(share_of_limit, limit, retry_after, minutes)
+                shares[name, retry_after] = pool.submit(share_of_limit, limit, ALLOWED, retry_after, minutes)
+            shares["one in ten", retry_after] = pool.submit(
+                share_of_limit, at_random(), UNLIMITED, retry_after, minutes
+            )
     for (name, retry_after), share in shares.items():
         print(f"{name}, {'with' if retry_after else 'without'} Retry-After: {share.result()}")
 

@@ -1,6 +1,6 @@
 """The chat client on its own: three independent replies to one maze prompt. A second run takes them from the cache.
 
-python examples/chat_client.py --base-url http://localhost:8080/v1 --model NAME
+python examples/chat_client.py --base-url http://localhost:8080/v1 --model MODEL
 """
 
 import argparse

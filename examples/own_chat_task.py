@@ -1,6 +1,6 @@
 """Two chat agents on a task of your own: calibrate them round by round, save that, and use it on new questions.
 
-    python examples/own_chat_task.py --base-url http://localhost:8080/v1 --model NAME
+    python examples/own_chat_task.py --base-url http://localhost:8080/v1 --model MODEL
 
 Which of four suppliers is cheapest in all? Alice has the price list and Bob the delivery charges.
 For your own task, replace ACTIONS, draw_questions and prompt. As it stands, it makes about 800 calls.

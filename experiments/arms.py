@@ -24,11 +24,12 @@ class Arm:
     anchoring: float = 0.0
     round_to: int | None = None
     calibrate: str = "none"
+    solo_of: str = ""  # where two chat models talk, each also plays solo: as "alice" and as "bob"
 
     @staticmethod
     def of(row: dict[str, Any]) -> Arm:
         """The arm of a row of results.json."""
-        return Arm(**{field.name: row[field.name] for field in fields(Arm)})
+        return Arm(**{field.name: row[field.name] for field in fields(Arm) if field.name in row})
 
     @property
     def biased(self) -> bool:
@@ -36,7 +37,7 @@ class Arm:
 
     @property
     def honest(self) -> Arm:
-        return Arm(self.model, self.protocol)
+        return Arm(self.model, self.protocol, solo_of=self.solo_of)
 
     @property
     def uncalibrated(self) -> Arm:
@@ -50,6 +51,8 @@ class Arm:
     def slug(self) -> str:
         """For file names: prob-c0.3-a0.5-conv."""
         parts = [self.protocol]
+        if self.solo_of:
+            parts.append(self.solo_of)
         if self.biased:
             parts.append(f"c{self.confidence:g}-a{self.anchoring:g}")
         if self.round_to:
@@ -61,6 +64,8 @@ class Arm:
     @property
     def name(self) -> str:
         name = PROTOCOL_NAMES.get(self.protocol, self.protocol)
+        if self.solo_of:
+            name += f" ({self.model})"
         if self.biased:
             name = f"c={self.confidence:g}, λ={self.anchoring:g}"
         if self.round_to:

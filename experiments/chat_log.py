@@ -36,6 +36,7 @@ class Said(NamedTuple):
     """One round of a batch of conversations, as the model spoke it: before any repair."""
 
     round: int
+    model: str
     situations: Sequence[llm.Situation]
     received: Any
     forecast: np.ndarray
@@ -48,10 +49,10 @@ class Log:
     said: list[Said] = field(default_factory=list)
     repairs: list[Retelling] = field(default_factory=list)  # one for each round that has one so far
 
-    def recording(self, speaker: Speaker, k: int) -> Speaker:
+    def recording(self, speaker: Speaker, k: int, model: str) -> Speaker:
         def speak(situations: Sequence[llm.Situation], received: Any) -> tuple[np.ndarray, Any]:
             forecast, message = speaker(situations, received)
-            self.said.append(Said(k, situations, received, forecast, message))
+            self.said.append(Said(k, model, situations, received, forecast, message))
             return forecast, message
 
         return speak
@@ -59,7 +60,7 @@ class Log:
     def write(self, path: Path, config: Config) -> None:
         """A transcript file: what was sent under p_, and the model's own report under raw_p_."""
         numbers = [f"{kind}_{move}" for kind in ("p", "raw_p") for move in MOVES]
-        header = ["conversation", "round", "label", *numbers, "view", "text", "group"]
+        header = ["conversation", "round", "label", *numbers, "view", "text", "group", "model"]
         if self.said:
             with folders.writing(path, config) as draft:
                 transcripts.write(draft, header, self._lines())
@@ -77,7 +78,7 @@ class Log:
                 numbers = [f"{p:.6g}" for p in (*sent[i], *said.forecast[i])]
                 text = said.message[i] if isinstance(said.message, list) else ""
                 label = MOVES[self._label(situation)]
-                yield [name, said.round, label, *numbers, "/".join(situation.grid), text, draw.group]
+                yield [name, said.round, label, *numbers, "/".join(situation.grid), text, draw.group, said.model]
 
     def _label(self, situation: llm.Situation) -> int:
         steps = self.mazes[situation.draw.part].steps

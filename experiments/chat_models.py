@@ -7,7 +7,7 @@ import sqlite3
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ import llm
 import maze
 import report
 from collabgap import Retelling, Speaker
-from experiments import configs, folders, memory, rows, tables
+from experiments import configs, folders, memory, output, rows, tables
 from experiments.arms import PAPER_CALIBRATOR, Arm, as_repair, calibrator_title, fit_calibrator
 from experiments.chat_log import Draw, Log
 from experiments.maze_sets import Mazes, MazeSource
@@ -29,42 +29,48 @@ from report import InputError
 USAGE = ("calls", "sent", "tokens", "retries", "unreadable", "truncated", "rejected", "lost")
 ADVICE = "try --structured, or more --max-tokens"
 
+Clients = dict[str, llm.Client]  # by the model's name
+
 
 def run(args: Namespace) -> dict[str, Any]:
     memory.check_mazes(args, len(arms(args)), rollouts=args.rollouts)
     config = configs.of(args)
     logs: dict[str, Log] = {}  # by the name of their transcript
-    with only_run_in(args.out), closing(connect(args)) as client:
+    with only_run_in(args.out), connected(args) as clients:
         try:
-            results = rows.over_seeds(args.seed, lambda seed: run_seed(args, seed, client, logs))
+            results = rows.over_seeds(args.seed, lambda seed: run_seed(args, seed, clients, logs))
         except BaseException:  # a run that stops keeps its conversations so far, beside any finished run's
+            usage = clients[args.model[0]].usage
+            output.say(f"This command sent {usage['sent']:,} requests, which used {usage['sent_tokens']:,} tokens.")
             for name, log in logs.items():
                 log.write(Path(args.out, f"{name}.partial.csv"), config)
             raise
         for name, log in logs.items():
             log.write(Path(args.out, f"{name}.csv"), config)
             folders.remove(Path(args.out, f"{name}.partial.csv"), config)
-    return results | {"dropped": sorted(client.dropped), "rejections": dict(client.rejections)}
+    dropped = set().union(*(client.dropped for client in clients.values()))
+    return results | {"dropped": sorted(dropped), "rejections": dict(clients[args.model[0]].rejections)}
 
 
-def run_seed(args: Namespace, seed: int, client: llm.Client, logs: dict[str, Log]) -> dict[str, Any]:
+def run_seed(args: Namespace, seed: int, clients: Clients, logs: dict[str, Log]) -> dict[str, Any]:
     test = test_set(args, seed)
     calibration = calibration_set(args, seed)
+    so_far = clients[args.model[0]].usage  # of all the clients
     played: Played = {}
     usage = []
     biases = []
     for arm in arms(args):
         log = Log({"test": test, "calibrate": calibration})
         logs[folders.seeded_name(arm.slug, seed, args.seed)] = log
-        before = Counter(client.usage)
-        forecasts = walk(speakers_for(arm, args, seed, client, log), arm, test, args.rollouts, seed)
+        before = Counter(so_far)
+        forecasts = walk(speakers_for(arm, args, seed, clients, log), arm, test, args.rollouts, seed)
         if not np.isnan(forecasts).all():  # an arm without one readable reply has no success rate, not one of 0
             played[arm] = forecasts
-        usage.append({"arm": str(arm)} | {name: client.usage[name] - before[name] for name in USAGE})
+        usage.append({"arm": str(arm)} | {name: so_far[name] - before[name] for name in USAGE})
         if arm.protocol in ("prob", "sampled"):
             biases += [{"arm": str(arm)} | row for row in log.biases()]
     if not played:
-        raise InputError(f"none of {client.usage['calls']} replies was readable: {ADVICE}")
+        raise InputError(f"none of {so_far['calls']} replies was readable: {ADVICE}")
     return {
         "mazes": len(test.walls),
         "rows": rows.score(played, test),
@@ -74,20 +80,11 @@ def run_seed(args: Namespace, seed: int, client: llm.Client, logs: dict[str, Log
     }
 
 
-def speakers_for(arm: Arm, args: Namespace, seed: int, client: llm.Client, log: Log) -> list[Speaker]:
+def speakers_for(arm: Arm, args: Namespace, seed: int, clients: Clients, log: Log) -> list[Speaker]:
     """The chat model in each round, with the arm's repair."""
     speakers = []
-    for k in range(1, rounds_of(arm, args.rounds) + 1):
-        speaker = llm.speaker(
-            client,
-            arm.protocol,
-            k,
-            samples=args.samples,
-            attempts=args.attempts,
-            digits=args.digits,
-            structured=args.structured,
-        )
-        speakers.append(log.recording(speaker, k))
+    for k, model in enumerate(models_by_round(arm, args), 1):
+        speakers.append(log.recording(chat_speaker(clients[model], arm, k, args), k, model))
     if arm.calibrate == "none":
         return speakers
     if arm.calibrate == "rare":  # App. E.3's baseline
@@ -100,12 +97,24 @@ def speakers_for(arm: Arm, args: Namespace, seed: int, client: llm.Client, log: 
     with report.Progress(f"{arm}, calibrating round", len(speakers)) as progress:
 
         def fit_repair(reports: np.ndarray, previous: np.ndarray | None) -> Retelling:
-            calibrator = kept_calibrator(arm, args, seed, reports, calibration.steps.move, previous)
+            calibrator = saved_calibrator(arm, args, seed, reports, calibration.steps.move, previous)
             log.repairs.append(as_repair(calibrator, arm))
             progress.update(len(log.repairs))
             return log.repairs[-1]
 
         return collabgap.calibrate_rounds(speakers, views, fit_repair)
+
+
+def chat_speaker(client: llm.Client, arm: Arm, k: int, args: Namespace) -> Speaker:
+    return llm.speaker(
+        client,
+        arm.protocol,
+        k,
+        samples=args.samples,
+        attempts=args.attempts,
+        digits=args.digits,
+        structured=args.structured,
+    )
 
 
 def walk(speakers: list[Speaker], arm: Arm, mazes: Mazes, rollouts: int, seed: int) -> np.ndarray:
@@ -144,7 +153,7 @@ def situations(
 
 
 def describe(args: Namespace, results: dict[str, Any]) -> str:
-    model = report.printable(args.model[0])
+    model = tables.chat_models(args.model)
     mazes = f"{results['mazes']} mazes of {args.size} × {args.size}"
     lines = [f"{model}: {mazes}, rollouts of each: {args.rollouts}, {tables.seeds(args.seed)}."]
     if {"self", "conv"} & set(args.calibrate):
@@ -154,7 +163,7 @@ def describe(args: Namespace, results: dict[str, Any]) -> str:
     lines += ["", tables.success_table(results["rows"])]
 
     def name(row: rows.Row) -> str:
-        return f"{row['arm']}, seed {row['seed']}" if len(args.seed) > 1 else row["arm"]
+        return report.printable(f"{row['arm']}, seed {row['seed']}" if len(args.seed) > 1 else row["arm"])
 
     counts = [[name(row), *(f"{row[count]:,}" for count in USAGE)] for row in results["usage"]]
     lines += [report.table(["arm", *USAGE], counts), ""]
@@ -184,13 +193,20 @@ def describe(args: Namespace, results: dict[str, Any]) -> str:
 def arms(args: Namespace) -> list[Arm]:
     found = []
     for protocol in args.protocol:
+        if protocol == "solo" and len(args.model) == 2:
+            found += [
+                Arm(model, protocol, solo_of=agent) for model, agent in zip(args.model, ("alice", "bob"), strict=True)
+            ]
+            continue
         repairs = args.calibrate if protocol in ("prob", "sampled") else ()
-        found += [Arm(args.model[0], protocol, calibrate=repair) for repair in ("none", *repairs)]
+        found += [Arm(" and ".join(args.model), protocol, calibrate=repair) for repair in ("none", *repairs)]
     return list(dict.fromkeys(found))
 
 
-def rounds_of(arm: Arm, rounds: int) -> int:
-    return 1 if arm.protocol == "solo" else rounds
+def models_by_round(arm: Arm, args: Namespace) -> list[str]:
+    if arm.protocol == "solo":
+        return [arm.model]
+    return [args.model[k % len(args.model)] for k in range(args.rounds)]
 
 
 def test_set(args: Namespace, seed: int) -> Mazes:
@@ -201,27 +217,29 @@ def calibration_set(args: Namespace, seed: int) -> Mazes:
     return MazeSource(args.size, args.wall_density, args.agents, seed).draw("calibrate", args.n_calibrate)
 
 
-def connect(args: Namespace) -> llm.Client:
-    return llm.Client(
-        args.model[0],
-        args.base_url,
-        cache=Path(args.out, "replies.sqlite"),
-        temperature=args.temperature,
-        reasoning_effort=args.reasoning_effort,
-        max_tokens=args.max_tokens,
-        workers=args.workers,
-        timeout=args.timeout,
-        max_calls=args.max_calls,
-    )
+@contextmanager
+def connected(args: Namespace, kind: type[llm.Client] = llm.Client, cache: str = "") -> Iterator[Clients]:
+    """A client for each model. They share one cache, and one count of their usage, which --max-calls limits."""
+    options = ["temperature", "reasoning_effort", "max_tokens", "workers", "timeout", "max_calls"]
+    settings = {name: getattr(args, name) for name in options}
+    settings["cache"] = cache or Path(args.out, "replies.sqlite")
+    with ExitStack() as stack:
+        clients = {name: stack.enter_context(closing(kind(name, args.base_url, **settings))) for name in args.model}
+        for client in clients.values():
+            client.usage = clients[args.model[0]].usage
+            client.rejections = clients[args.model[0]].rejections
+        yield clients
 
 
 def replay(args: Namespace, seed: int, test: Mazes) -> Played:
     """The first rollout of every arm, for the show command."""
     log_mazes = {"test": test, "calibrate": calibration_set(args, seed)}
-    with closing(connect(args)) as client:
-        return {
-            arm: walk(speakers_for(arm, args, seed, client, Log(log_mazes)), arm, test, 1, seed) for arm in arms(args)
-        }
+    with connected(args) as clients:
+        try:
+            speakers = {arm: speakers_for(arm, args, seed, clients, Log(log_mazes)) for arm in arms(args)}
+            return {arm: walk(speakers[arm], arm, test, 1, seed) for arm in speakers}
+        except llm.CallLimit:
+            raise InputError(f"{args.out} lacks replies that this needs: run its llm command again first") from None
 
 
 @contextmanager
@@ -236,42 +254,22 @@ def only_run_in(folder: str) -> Iterator[None]:
         yield
 
 
-def kept_calibrator(
+def saved_calibrator(
     arm: Arm, args: Namespace, seed: int, p: np.ndarray, y: np.ndarray, prev: np.ndarray | None
 ) -> calibrate.Calibrator:
-    """Fitted once and kept. Its output goes into prompts, so a refit that moved one digit would miss the cache."""
+    """Fitted once and saved. Its output goes into prompts, so a refit that moved one digit would miss the cache."""
     if np.isnan(p).all():
         raise InputError(f"{arm}: no readable reply to fit a calibrator on: {ADVICE}")
-    # Named by what was said, to the digits that a prompt shows: rounding noise must not change the name.
-    said = [x.round(args.digits).tolist() for x in (p, y, prev) if x is not None]
-    kind = "plain" if args.calibrator in PAPER_CALIBRATOR else "mlp"  # the words in the names of stored files
-    name = hashlib.sha256(repr([arm.calibrate, kind, seed, said]).encode()).hexdigest()[:12]
-    path = Path(args.out, "calibrators", f"{name}.json")
+    path = calibrator_path(arm, args, seed, p, y, prev)
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
         calibrate.save(path, [fit_calibrator(args.calibrator, seed, p, y, arm.calibrator_sees(prev))])
     return calibrate.Calibrator.load(path)
 
 
-def dry_run(args: Namespace) -> str:
-    """A sample prompt, and the most calls that the run can make."""
-    memory.check_mazes(args, len(arms(args)), rollouts=args.rollouts)
-    tests = [test_set(args, seed) for seed in args.seed]
-    scored = args.rollouts * sum(len(test.steps.move) for test in tests)
-    fitted = sum(len(calibration_set(args, seed).steps.move) for seed in args.seed)
-    calls = {}
-    for arm in arms(args):
-        conversations = scored + fitted if arm.calibrate in ("self", "conv") else scored
-        replies = args.samples if arm.protocol == "sampled" else 1
-        calls[arm] = conversations * rounds_of(arm, args.rounds) * replies
-    table = report.table(["arm", "calls if no maze is lost"], [[arm, f"{count:,}"] for arm, count in calls.items()])
-    total = sum(calls.values())
-
-    arm = arms(args)[0]
-    [situation] = situations(arm, tests[0], "test", args.seed[0], np.array([0]), np.array([1]))[-1]
-    received = {"solo": None, "full": "The cell below you is open.\nMove: down"}.get(arm.protocol, [0.7, 0.3, 0, 0])
-    return (
-        f"A sample prompt:\n\n{llm.prompt(situation, arm.protocol, received, args.digits)}\n\n{table}\n\n"
-        f"At most {total:,} calls if every reply is readable, and {total * args.attempts:,} if each takes all "
-        f"{args.attempts} attempts. Nothing was sent."
-    )
+def calibrator_path(arm: Arm, args: Namespace, seed: int, p: np.ndarray, y: np.ndarray, prev: Any) -> Path:
+    """Named by what was said, to the digits that a prompt shows: rounding noise must not change the name."""
+    said = [x.round(args.digits).tolist() for x in (p, y, prev) if x is not None]
+    kind = "plain" if args.calibrator in PAPER_CALIBRATOR else "mlp"  # the words in the names of stored files
+    name = hashlib.sha256(repr([arm.calibrate, kind, seed, said]).encode()).hexdigest()[:12]
+    return Path(args.out, "calibrators", f"{name}.json")

@@ -37,7 +37,7 @@ def draw(conversation: Conversation, path: Path) -> None:
         for k, axes in enumerate(row.subplots(1, rounds, sharey=True, squeeze=False)[0]):
             if k < len(forecasts):
                 draw_forecast(axes, forecasts[k], conversation.move)
-                axes.set_title(f"round {conversation.speaker(k)}", fontsize=9)
+                axes.set_title(f"round {conversation.speaker(arm, k)}", fontsize=9)
             else:
                 axes.set_axis_off()
     figure.savefig(path, dpi=130)

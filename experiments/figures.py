@@ -95,7 +95,7 @@ def mazes(figure: Figure, rows: list[Row], config: dict[str, Any]) -> None:
 
 
 def chat(figure: Figure, rows: list[Row], config: dict[str, Any]) -> None:
-    figure.suptitle(plain(f"§5.2: mazes with {config['model'][0]}"))
+    figure.suptitle(plain(f"§5.2: mazes with {tables.chat_models(config['model'])}"))
     for axes, arms in panels(figure, rows):
         draw_success(axes, arms, spread(rows))
 
@@ -162,7 +162,7 @@ def style(arm: Arm) -> dict[str, Any]:
         kind = arm.calibrate
         line = (0, (4, 4)) if arm.calibrate == "conv" else (0, (1, 3))
     look = {"color": COLOURS[kind], "marker": MARKERS[arm.calibrate], "linestyle": line, "label": plain(str(arm))}
-    if arm.model == "oracle" or arm.protocol == "sampled":
+    if arm.model == "oracle" or arm.protocol == "sampled" or arm.solo_of == "bob":
         look |= {"markerfacecolor": "white", "linewidth": 0.8}
     return look
 

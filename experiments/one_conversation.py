@@ -31,8 +31,8 @@ class Conversation:
     move: int  # the correct one
     forecasts: dict[Arm, np.ndarray]  # (rounds, 4)
 
-    def speaker(self, k: int) -> str:
-        return f"{k + 1} {self.names[k % len(self.names)]}"
+    def speaker(self, arm: Arm, k: int) -> str:
+        return f"{k + 1} {arm.solo_of.title() or self.names[k % len(self.names)]}"
 
 
 def show(args: Namespace, run: Namespace) -> None:
@@ -87,7 +87,7 @@ def show(args: Namespace, run: Namespace) -> None:
 
 def source(run: Namespace) -> str:
     if run.command == "llm":
-        text = f"Model: {report.printable(run.model[0])}."
+        text = f"Model: {tables.chat_models(run.model)}."
     elif "gpt" in run.model:
         text = f"Network: {tables.NETWORKS[run.encoding]}."
     else:
@@ -140,9 +140,9 @@ def as_text(conversation: Conversation) -> str:
     header = ["", *maze.MOVES, "decision"]
     header[1 + move] += " (correct)"
     for arm, forecasts in conversation.forecasts.items():
-        table = [[conversation.speaker(k), *forecast_cells(p, move)] for k, p in enumerate(forecasts)]
+        table = [[conversation.speaker(arm, k), *forecast_cells(p, move)] for k, p in enumerate(forecasts)]
         note = " (only the decision is sent)" if arm.protocol == "action" else ""
-        lines += [f"{arm}{note}", report.table(header, table), ""]
+        lines += [report.printable(f"{arm}{note}"), report.table(header, table), ""]
     return "\n".join(lines).rstrip()
 
 

@@ -20,6 +20,12 @@ def seeds(numbers: Sequence[int]) -> str:
     return f"means of seeds {', '.join(map(str, numbers))}"
 
 
+def chat_models(names: Sequence[str]) -> str:
+    if len(names) == 1:
+        return report.printable(names[0])
+    return report.printable(f"{names[0]} as Alice and {names[1]} as Bob")
+
+
 def success_table(rows: list[Row]) -> str:
     lines: list[list[object]] = []
     for arm, curve in curves(rows).items():
@@ -39,7 +45,7 @@ def summary(rows: list[Row], won_back: list[Row]) -> str:
     """The last round in one plain sentence: the honest arms, then the most telling of the others."""
     final = {arm: curve[-1] for arm, curve in curves(rows).items()}
     first = min(final, key=lambda arm: (arm.model == "oracle", arm.protocol != "prob"))
-    solved = {arm: row["success"] for arm, row in final.items() if arm.model == first.model}
+    solved = {arm: row["success"] for arm, row in final.items() if arm.model == first.model or arm.solo_of}
     who = "the oracle solves" if first.model == "oracle" else "the agents solve"
     text = f"After round {final[first]['round']} {who} {solved[first]:.1%} of the mazes with {first.name}"
     for arm in solved:
@@ -51,7 +57,7 @@ def summary(rows: list[Row], won_back: list[Row]) -> str:
     oracle = replace(first, model="oracle")
     if oracle != first and oracle in final:
         text += f"; the oracle solves {final[oracle]['success']:.1%} with {first.name}"
-    return text + "."
+    return report.printable(text + ".")
 
 
 def _interest(arm: Arm, solved: dict[Arm, float]) -> tuple[bool, bool, bool, float]:
