@@ -572,7 +572,7 @@ class _Pace:
                     self._next_turn = now + self._gap
                     self._turns += 1
                     return self._turns
-            self._stop.wait(min(wait, 0.05))  # a refusal may free the turn
+            self._stop.wait(min(wait, 0.01))  # a refusal may free the turn
         raise ChatError("stopped")
 
     def completed(self) -> None:
@@ -588,9 +588,11 @@ class _Pace:
             self._refused.add(turn)
             if not self._refused & {turn - 1, turn + 1}:
                 self._next_turn = now
+                self._gap *= 1.03  # completions outweigh this while under one request in seven is refused
             elif turn > self._turns_at_pause:  # it was not already on its way at the last pause
                 self._paused_until = now + max(demanded_wait, _back_off(self._pauses))
-                self._gap = min(max(1.15 * self._gap, 0.01), 2)
+                if self._pauses < 2:  # further pauses wait out a window, which says nothing about the pace
+                    self._gap = min(max(1.15 * self._gap, 0.01), 2)
                 self._turns_at_pause = self._turns
                 self._pauses += 1
                 if now - self._warned_at >= 30:
