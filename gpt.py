@@ -202,7 +202,8 @@ def _update(optimizers: list[torch.optim.Optimizer], rate: float) -> None:
 def _forecast(model: CausalGPT | GridNet, inputs: tuple[Any, ...]) -> Tensor:
     """The softmax of the model's logits, a batch at a time, in float32 on the CPU."""
     device = model.place.device
-    size = 256 if device.type == "cpu" else 4096  # a CPU is fastest while a batch fits in its cache
+    on_cpu = 256 if model.config.grid else 64  # a CPU is fastest while a batch's attention scores fit in its cache
+    size = on_cpu if device.type == "cpu" else 4096
     forecasts = []
     for batch in zip(*(x.split(size) for x in _checked_inputs(model.config, inputs)), strict=True):
         logits = model(*(x.to(device) for x in batch))
@@ -431,10 +432,15 @@ def _trapezoid(plan: Plan, step: int) -> float:
     return min(rising, 1, falling)
 
 
+def _matrices(model: CausalGPT | GridNet) -> list[Tensor]:
+    """The weights of the blocks' linear layers."""
+    layers = [layer for block in (*model.blocks, model.last) for layer in block.children()]
+    return [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
+
+
 def _muon_and_adamw(model: CausalGPT | GridNet) -> list[torch.optim.Optimizer]:
     """Muon for the blocks' matrices, and AdamW for the other parameters."""
-    layers = [layer for block in (*model.blocks, model.last) for layer in block.children()]
-    matrices: list[Tensor] = [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
+    matrices = _matrices(model)
     rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
     return [_adamw(rest), Muon(matrices)]
 
@@ -475,19 +481,29 @@ class Trainer:
 
     def step(self) -> Tensor:
         """One update. The loss stays on the device, since reading it would make the host wait."""
-        rows = self._batches[self.done]
+        self.model.zero_grad()
+        loss = self._backward(self._batches[self.done])
+        self._update(self.plan.rate * self.plan.schedule(self.done))
+        self.done += 1
+        return loss.detach()
+
+    def _loss(self, rows: Tensor) -> Tensor:
+        """These rows' share of the batch's weighted loss."""
         *inputs, target, weight = (x.index_select(0, rows) for x in self._data)
         with torch.autocast("cuda" if self._bfloat16 else "cpu", torch.bfloat16, enabled=self._bfloat16):
             logits = self._forward(*inputs)
         last = weight.ndim - 1  # the axes up to this one count forecasts
         losses = F.cross_entropy(logits.float().flatten(0, last), target.flatten(0, last), reduction="none")
         forecasts = self.plan.batch * weight[0].numel()  # in the whole batch, over all processes
-        loss = losses @ weight.flatten() * self._processes / forecasts
-        self.model.zero_grad()
+        return losses @ weight.flatten() * self._processes / forecasts
+
+    def _backward(self, rows: Tensor) -> Tensor:
+        loss = self._loss(rows)
         loss.backward()
-        _update(self._optimizers, self.plan.rate * self.plan.schedule(self.done))
-        self.done += 1
-        return loss.detach()
+        return loss
+
+    def _update(self, rate: float) -> None:
+        _update(self._optimizers, rate)
 
     def state(self) -> dict[str, Tensor]:
         """A copy of all that restore() needs, as named tensors on the CPU."""

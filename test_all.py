@@ -51,18 +51,19 @@ import transcripts
 from experiments import (
     chat_models,
     claims,
+    cores,
     devices,
     figure3,
     folders,
     maze_networks,
     mazes,
     memory,
-    networks,
     output,
     rows,
     saved_models,
     tables,
     theorems,
+    training,
 )
 from experiments.arms import Arm, with_protocol
 from experiments.maze_sets import MazeSource
@@ -2148,7 +2149,7 @@ class TestFolders:
         Path("mazes.txt").write_text("@...\n###.\n###.\n###*\n")
         cli(f"{SMOKE} --models nets --test-mazes mazes.txt --out {Path('run').absolute()}")
         shown = cli("show --out run --device cpu")
-        monkeypatch.setattr(gpt, "Trainer", None)
+        monkeypatch.setattr(training, "TunedTrainer", None)
         monkeypatch.chdir("nets")
         assert cli("show --out ../run --device cpu") == shown
         assert len(train.load_agents("../run", device="cpu")) == 2
@@ -2230,7 +2231,9 @@ class TestMazeExperiment:
     def test_favouring_hard_examples_leaves_the_loss_unbiased(self):
         p, _, y = bayes_forecasts(5000)
         examples = gpt.Examples((torch.tensor(p),), torch.tensor(y), torch.ones(5000))
-        (message,), target, weight = networks.favouring_hard(examples, torch.tensor(p[np.arange(5000), y]), 50_000)
+        (message,), target, weight = training.favouring_hard(
+            examples, torch.tensor(p[np.arange(5000), y]), 50_000, 0.02
+        )
         right = (message.argmax(1) == target).float()
         accuracy = (p.argmax(1) == y).mean()
         assert (right * weight).mean().item() == pytest.approx(accuracy, abs=0.003)
@@ -2305,11 +2308,61 @@ class TestMazeExperiment:
         assert curve("runs/maze", "success") == [1] * 4
 
 
-class TestKeptModels:
+class TestTraining:
+    @pytest.fixture
+    def two_cores(self):
+        torch.set_num_threads(2)
+        yield
+        torch.set_num_threads(1)
+
+    @pytest.mark.parametrize("architecture, config", [(gpt.CausalGPT, TEXT), (gpt.GridNet, GRID)])
+    def test_threads_train_and_forecast_as_one_does(self, two_cores, architecture, config):
+        models = [random_network(architecture, config) for _ in range(2)]
+        examples = random_examples(config)
+        plan = gpt.Plan(3, 15, 0.01)
+        plain = gpt.Trainer(models[0], examples, plan)
+        threaded = training.TunedTrainer(models[1], examples, plan, training.Tuning())
+        with threaded.sharing_cores():
+            torch.testing.assert_close(threaded.step(), plain.step())
+        assert bool(threaded.on_threads) == (architecture is gpt.CausalGPT)
+        torch.testing.assert_close(*[[p.grad for p in model.parameters()] for model in models])
+        inputs = [torch.cat([x] * 40) for x in examples.inputs]
+        torch.testing.assert_close(cores.forecast(models[1], inputs), models[0].forecast(*inputs), atol=1e-3, rtol=0)
+        assert torch.get_num_threads() == 2
+
+    def test_the_tuning_is_torchs_clipping_decay_and_rates(self):
+        ours, theirs = (random_network(gpt.CausalGPT, TEXT) for _ in range(2))
+        examples = random_examples(TEXT)
+        plan = gpt.Plan(3, 64, 0.01, "adamw", final_rate=0.01)
+        trainer = training.TunedTrainer(ours, examples, plan, training.Tuning(0.3, weight_decay=0.5, position_rate=3))
+        matrices = [p for name, p in theirs.named_parameters() if re.search("query|key|value|out|up|down", name)]
+        rest = [p for p in theirs.parameters() if not any(p is other for other in (*matrices, theirs.place))]
+        groups = [{"params": matrices, "weight_decay": 0.51}, {"params": [theirs.place], "lr": 0.03}, {"params": rest}]
+        optimizer = torch.optim.AdamW(groups, 0.01, betas=(0.9, 0.99))
+        for _ in range(3):
+            trainer.step()
+            optimizer.zero_grad()
+            F.cross_entropy(theirs(*examples.inputs), examples.target).backward()
+            torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.3)
+            optimizer.step()
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=3e-4, rtol=0)
+
+    def test_the_printed_loss_leaves_the_padding_out(self, cli):
+        cli(f"{SMOKE} --rounds 1 --rate 1e-9")  # so the forecasts stay close to uniform
+        assert float(re.search(r"final loss (\S+)", cli.news)[1]) == pytest.approx(math.log(4), abs=0.15)
+
+    def test_the_flags_of_version_1_1_select_its_models(self):
+        flags = "--steps 4000 --expansion 2 --easy-chance 0.05 --max-gradient 0 --weight-decay 0 --position-rate 1"
+        assert flags in (ROOT / "docs/files.md").read_text("utf-8")
+        learner = maze_networks.learner(train._parse(f"maze --preset faithful --device cpu {flags}".split()), seed=0)
+        assert learner._file("prob", 2).path.name == "round2-6a075cf517cf.npz"
+
+
+class TestSavedModels:
     def test_each_round_says_its_loss_or_that_it_was_reused(self, cli, monkeypatch):
         cli(SMOKE)
         assert len(re.findall(r"round \d of 2: trained on cpu, final loss \d\.\d+", cli.news)) == 2
-        monkeypatch.setattr(gpt, "Trainer", None)  # nothing may be trained again
+        monkeypatch.setattr(training, "TunedTrainer", None)  # nothing may be trained again
         cli(f"{SMOKE} --anchoring 0.2")
         assert len(re.findall(r"round \d of 2: reused", cli.news)) == 2
 
@@ -2343,7 +2396,7 @@ class TestKeptModels:
             return step(trainer)
 
         monkeypatch.setattr(gpt.Trainer, "step", counted)
-        monkeypatch.setattr(networks, "CHECKPOINT_SECONDS", -1)
+        monkeypatch.setattr(training, "CHECKPOINT_SECONDS", -1)
         cli(f"{SMOKE} {flags} --out broken", 130)
         cli(f"{SMOKE} {flags} --out broken")
         assert taken[28:] == list(range(7, 20))
@@ -3131,14 +3184,13 @@ class TestStoredByVersion1:
 
     @pytest.mark.parametrize("folder", ["grid", "text"])
     def test_models_and_results(self, cli, monkeypatch, folder):
-        devices.choose("auto")  # its trial step may train
-        monkeypatch.setattr(gpt, "Trainer", None)  # and nothing else
+        monkeypatch.setattr(training, "TunedTrainer", None)  # nothing may be trained
         test = MazeSource(3, 0.3, 2, seed=0).draw("test", 50)
         turns = collabgap.converse(train.load_agents(folder), test.views)
         losses = [collabgap.scores(turn.forecast, test.steps.move)["log_loss"].mean() for turn in turns]
         assert losses == pytest.approx(curve(folder, "log_loss", confidence=1), abs=1e-3)
         assert "(correct)" in cli(f"show --out {folder}")
-        assert "version 1.0 kept it" in cli.news
+        assert "version 1.0 saved it" in cli.news
         cli(f"plot --out {folder}", figures=True)
         assert Path(folder, "figure.png").exists()
 

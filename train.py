@@ -257,16 +257,24 @@ def _trained_maze_flags(add: Any, n_calibrate: int, n_test: int) -> None:
     add("--layers", type=_int(1, 64), default=_Default(4, best=6, text=2, smoke=2), help="the network's blocks")
     add("--heads", type=_int(1, 64), default=_Default(4, faithful=2, paper=6, text=2), help="attention heads")
     add("--steps", type=_int(1, 10**7), help="training steps a round",
-        default=_Default(800, quick=220, best=4000, faithful=4000, paper=50_000, text=500, smoke=20))
+        default=_Default(800, quick=220, best=4000, faithful=3200, paper=50_000, text=500, smoke=20))
     add("--batch", type=_int(1, 65_536), default=_Default(64, paper=1024, text=128, smoke=32), help="sequences a step")
     add("--rate", type=_float(1e-9, 1), help="the peak learning rate",
         default=_Default(0.025, quick=0.03, best=0.012, faithful=0.008, paper=1e-4, text=0.01))
     add("--favour-hard", action=argparse.BooleanOptionalAction, default=_Default(True, paper=False),
         help="ours: train more often on steps where the partner was wrong, with weights that keep the loss unbiased")
+    add("--easy-chance", type=_float(1e-3, 10), default=_Default(0.05, faithful=0.02),
+        help="ours: with --favour-hard, how often an easy step is drawn, where a hard one has about 1")
+    add("--max-gradient", type=_float(0, 1e6), default=_Default(0.0, faithful=0.3),
+        help="ours: clip the gradient to this norm; 0 clips none")
+    add("--weight-decay", type=_float(0, 1), default=_Default(0.0, faithful=0.1),
+        help="ours: extra weight decay of the blocks' matrices")
+    add("--position-rate", type=_float(0, 100), default=_Default(1.0, faithful=3.0),
+        help="ours: the positions' embeddings learn at this many times --rate")
     _training_flags(add)
 
     add("--digits", type=_int(1, 8), default=_Default(4, faithful=2, text=1), help="GPT: decimals of a probability")
-    add("--expansion", type=_int(1, 16), default=_Default(4, faithful=2), help="GPT: its MLP's width, over --width")
+    add("--expansion", type=_int(1, 16), default=_Default(4, faithful=1), help="GPT: its MLP's width, over --width")
     add("--embedding-scale", type=_float(1e-3, 10), default=0.3, help="GPT: the embeddings' size at the start")
     add("--walker", choices=["symbol", "coordinates"], default="symbol",
         help="GPT: the walker is an @ in the grid, as in the paper, or two digits, as in collabgap 1.0")

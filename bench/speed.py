@@ -24,7 +24,7 @@ import collabgap
 import gpt
 import maze
 import train
-from experiments import maze_networks, mazes, tables
+from experiments import maze_networks, tables
 from experiments.maze_sets import MazeSource
 
 SEEDS = (100, 101)
@@ -53,7 +53,7 @@ def trained(line: str, seed: int, architecture: Any = None) -> tuple[float, floa
         learner = maze_networks.learner(args, seed)
         learner = replace(learner, architecture=architecture or learner.architecture)
         start = time.perf_counter()
-        agents = mazes.train_agents(learner, source, "prob", args.rounds)
+        agents = learner.train(source.training_set, "prob", args.rounds)
         took = time.perf_counter() - start
     validation = source.draw("validation", 10_000)
     forecast = collabgap.converse(agents, validation.views)[-1].forecast

@@ -22,5 +22,6 @@ What they share:
     configs       a run's flags, as they are stored   output           news on standard error
     deployment    the rule for deploy.json            own_data_report  what the calibrate command prints
     devices       GPUs and several processes          memory           refusing sizes that cannot fit
+    training      how one network is trained          cores            a piece of the work for each core
     randomness    one random stream for each purpose  chat_cost        llm --dry-run
 """

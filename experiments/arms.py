@@ -103,6 +103,18 @@ def with_protocol(speaker: collabgap.Speaker, protocol: str) -> collabgap.Speake
     return speaker
 
 
+def opening_once(speakers: list[collabgap.Speaker]) -> list[collabgap.Speaker]:
+    """Round 1 hears nothing, so it says the same about a view in every arm. That is computed once."""
+    said: dict[int, tuple[Any, Any]] = {}  # by the view's id. The view is held, so that its id stays its own.
+
+    def speak(view: Any, received: None) -> Any:
+        if id(view) not in said:
+            said[id(view)] = view, speakers[0](view, received)
+        return said[id(view)][1]
+
+    return [speak, *speakers[1:]]
+
+
 def fit_calibrator(
     name: str, seed: int, p: np.ndarray, y: np.ndarray, prev: Any
 ) -> calibrate.MLP | calibrate.Calibrator:

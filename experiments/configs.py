@@ -24,7 +24,7 @@ def same_experiment(stored: Config, config: Config) -> bool:
 
 
 def legacy_values(encoding: str | None) -> Config:
-    """The settings that version 1.0 had no flags for. A stored run that lacks one means this value."""
+    """The settings that some release had no flags for. A stored run that lacks one means this value."""
     return {
         "message_floor": 1e-6,
         "walker": "coordinates",
@@ -33,4 +33,8 @@ def legacy_values(encoding: str | None) -> Config:
         "favour_hard": encoding == "fast",
         "warm_up": 0,
         "final_rate": 0.0,
+        "max_gradient": 0.0,
+        "weight_decay": 0.0,
+        "position_rate": 1.0,
+        "easy_chance": 0.05,
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -26,10 +27,8 @@ def gpt_rows(args: Namespace, alphas: np.ndarray, arms: Sequence[Arm], seed: int
     calibration = parity.sample(args.n_calibrate, args.bits, stream(seed, "calibrate"))
 
     learner = gpt_learner(args, alphas, seed)
-    agents = {
-        protocol: train_agents(learner, alphas, args.agents, args.labels, protocol, args.rounds)
-        for protocol in args.protocol
-    }
+    draw = partial(training_set, alphas, args.agents, args.labels, seed)
+    agents = {protocol: learner.train(draw, protocol, args.rounds) for protocol in args.protocol}
 
     rows = []
     for arm in arms:
@@ -51,21 +50,16 @@ def gpt_rows(args: Namespace, alphas: np.ndarray, arms: Sequence[Arm], seed: int
     return rows
 
 
-def train_agents(
-    learner: Learner, alphas: np.ndarray, agents: int, labels: str, protocol: str, rounds: int
-) -> list[Speaker]:
-    """A fresh GPT for each round, trained on the messages of the round before."""
-    if learner.has_kept(protocol, rounds):
-        return learner.load(protocol, rounds)
-    for pool, last_round in learner.pools(rounds):
-        rng = stream(learner.plan.seed, "train", pool)
-        bits = parity.sample(learner.n_train, len(alphas), rng)
-        target = parity.posterior(bits, alphas).astype(np.float32)  # ours: p* itself, which has no label noise
-        if labels == "sampled":  # the paper's: y drawn from p*
-            target = (rng.random(len(bits)) < target[:, 1]).astype(np.int64)
-        fit_gpt = learner.fit_function(target, protocol, rounds)
-        speakers = collabgap.train_rounds(fit_gpt, parity.views(bits, agents), last_round)
-    return speakers
+def training_set(
+    alphas: np.ndarray, agents: int, labels: str, seed: int, n: int, number: int
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """The agents' views of n worlds, and the targets."""
+    rng = stream(seed, "train", number)
+    bits = parity.sample(n, len(alphas), rng)
+    target = parity.posterior(bits, alphas).astype(np.float32)  # ours: p* itself, which has no label noise
+    if labels == "sampled":  # the paper's: y drawn from p*
+        target = (rng.random(len(bits)) < target[:, 1]).astype(np.int64)
+    return parity.views(bits, agents), target
 
 
 def gpt_learner(args: Namespace, alphas: np.ndarray, seed: int) -> Learner:

@@ -37,7 +37,7 @@ def gpt_learner(args: Namespace, seed: int) -> Learner:
         expansion=args.expansion,
         embedding_scale=args.embedding_scale,
     )
-    flags = "size wall_density encoding digits walker expansion embedding_scale favour_hard"
+    flags = "size wall_density encoding digits walker expansion embedding_scale"
     sequences_per_maze = 2 * args.size - 2
     return networks.learner(args, seed, gpt.CausalGPT, config, encode, task(args, flags), sequences_per_maze)
 
@@ -61,11 +61,13 @@ def grid_learner(args: Namespace, seed: int) -> Learner:
         grid=args.size,
         message_floor=args.message_floor,
     )
-    flags = "size wall_density encoding message_floor favour_hard"
+    flags = "size wall_density encoding message_floor"
     return networks.learner(args, seed, gpt.GridNet, config, encode, task(args, flags))
 
 
 def task(args: Namespace, flags: str) -> dict[str, object]:
+    """The settings that shape a maze model: these flags of its network, and those of its training."""
+    flags += " favour_hard max_gradient weight_decay position_rate" + " easy_chance" * args.favour_hard
     return {"task": "maze"} | {name: getattr(args, name) for name in flags.split()}
 
 

@@ -61,6 +61,11 @@ class MazeSource:
         walls = maze.generate(n, self.size, self.wall_density, stream(self.seed, purpose, number))
         return self._dealt(walls, purpose, number)
 
+    def training_set(self, n: int, number: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """The agents' views of every step of n mazes, and the correct moves."""
+        mazes = self.draw("train", n, number)
+        return mazes.views, mazes.steps.move
+
     def test_set(self, n: int, file: str = "") -> Mazes:
         """The mazes to score on: those in the user's file, or else n new ones."""
         if not file:

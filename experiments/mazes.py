@@ -1,11 +1,12 @@
 """§5.1 and Figures 4 and 5: trained agents talk about mazes, honestly, with a bias, and with the bias repaired.
 
-Start at play(). Its agents come from train_agents(), with the learner of maze_networks.py and networks.py.
+Start at play(), which is the experiment. The networks are in maze_networks.py, and their learner in networks.py.
 """
 
 from __future__ import annotations
 
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,76 +17,32 @@ import report
 import transcripts
 from collabgap import Speaker
 from experiments import configs, folders, maze_networks, maze_oracle, memory, output, rows, tables
-from experiments.arms import Arm, as_repair, calibrator_title, fit_calibrator, list_arms
+from experiments.arms import Arm, as_repair, calibrator_title, fit_calibrator, list_arms, opening_once
 from experiments.maze_sets import Mazes, MazeSource
 from experiments.networks import Learner
 from experiments.rows import Played
 from maze import MOVES
 
 
-def run(args: Namespace) -> dict[str, Any]:
-    memory.check_mazes(args, len(trained_arms(args)), args.n_train)
-    return rows.over_seeds(args.seed, lambda seed: run_seed(args, seed))
-
-
-def run_seed(args: Namespace, seed: int) -> dict[str, Any]:
-    test = test_set(args, seed)
-    played = play(args, seed, test)
-    if args.transcripts and output.is_first_process():
-        for arm, forecasts in played.items():
-            name = folders.seeded_name(f"{arm.model}-{arm.slug}", seed, args.seed)
-            with folders.writing(Path(args.out, f"{name}.csv"), configs.of(args)) as draft:
-                write_transcript(draft, rows.messages(arm, forecasts[:, 0]), test)
-    return {
-        "mazes": len(test.walls),
-        "rows": rows.score(played, test),
-        "differences": rows.differences(played, test),
-        "won_back": rows.won_back(played, test),
-    }
-
-
-def play(args: Namespace, seed: int, test: Mazes, may_train: bool = True) -> Played:
+def play(args: Namespace, seed: int, test: Mazes, learner: Learner) -> Played:
     """Every arm's conversations about every step of the test mazes."""
+    mazes = MazeSource(args.size, args.wall_density, args.agents, seed)
+    # A fresh network for each round, trained on the honest messages of the round before. Saved ones are reused.
+    agents = {protocol: learner.train(mazes.training_set, protocol, args.rounds) for protocol in args.protocol}
+    agents = {protocol: opening_once(speakers) for protocol, speakers in agents.items()}  # this only saves time
+    calibration = mazes.draw("calibrate", args.n_calibrate)
+
     played: Played = {}
-    if "oracle" in args.model:
-        played |= maze_oracle.play(test, args.protocol, args.rounds, args.wall_density)
-    if "gpt" not in args.model:  # --model gpt stands for either trained network, and --encoding says which
-        return played
-
-    source = MazeSource(args.size, args.wall_density, args.agents, seed)
-    learner = maze_networks.learner(args, seed)
-    if may_train:
-        agents = {protocol: train_agents(learner, source, protocol, args.rounds) for protocol in args.protocol}
-    else:
-        agents = {protocol: learner.load(protocol, args.rounds) for protocol in args.protocol}
-    calibration = source.draw("calibrate", args.n_calibrate)
-
     arms = trained_arms(args)
     with report.Progress("playing the arms", len(arms)) as progress:
-        for done, arm in enumerate(arms, 1):
+        for arm in arms:
             speakers = distorted(agents[arm.protocol], arm)
             if arm.calibrate != "none":
                 speakers = calibrated(speakers, arm, calibration, args.calibrator, seed)
             turns = collabgap.converse(speakers, test.views)
             played[arm] = np.array([[turn.forecast] for turn in turns])  # (rounds, 1 rollout, steps, 4)
-            progress.update(done)
+            progress.update(len(played))
     return played
-
-
-def replay(args: Namespace, seed: int, test: Mazes) -> Played:
-    """For the show command: a finished run's arms, from its saved models."""
-    return play(args, seed, test, may_train=False)
-
-
-def train_agents(learner: Learner, source: MazeSource, protocol: str, rounds: int) -> list[Speaker]:
-    """§5.1: a fresh network for each round, trained on the honest messages of the round before."""
-    if learner.has_kept(protocol, rounds):
-        return learner.load(protocol, rounds)
-    for pool, last_round in learner.pools(rounds):  # at the laptop presets, one pool of mazes serves all rounds
-        training = source.draw("train", learner.n_train, pool)
-        fit_network = learner.fit_function(training.steps.move, protocol, rounds)
-        agents = collabgap.train_rounds(fit_network, training.views, last_round)
-    return agents
 
 
 def distorted(agents: list[Speaker], arm: Arm) -> list[Speaker]:
@@ -107,13 +64,52 @@ def calibrated(speakers: list[Speaker], arm: Arm, calibration: Mazes, kind: str,
     return collabgap.calibrate_rounds(speakers, calibration.views, fit_repair)
 
 
+# The command: play with each seed, score and print
+
+
+def run(args: Namespace) -> dict[str, Any]:
+    memory.check_mazes(args, len(trained_arms(args)), args.n_train)
+    return rows.over_seeds(args.seed, lambda seed: run_seed(args, seed))
+
+
+def run_seed(args: Namespace, seed: int) -> dict[str, Any]:
+    test = test_set(args, seed)
+    played = play_all(args, seed, test)
+    if args.transcripts and output.is_first_process():
+        for arm, forecasts in played.items():
+            name = folders.seeded_name(f"{arm.model}-{arm.slug}", seed, args.seed)
+            with folders.writing(Path(args.out, f"{name}.csv"), configs.of(args)) as draft:
+                write_transcript(draft, rows.messages(arm, forecasts[:, 0]), test)
+    return {
+        "mazes": len(test.walls),
+        "rows": rows.score(played, test),
+        "differences": rows.differences(played, test),
+        "won_back": rows.won_back(played, test),
+    }
+
+
+def play_all(args: Namespace, seed: int, test: Mazes, may_train: bool = True) -> Played:
+    """The oracle's arms, and the trained network's. --model gpt stands for either network."""
+    played: Played = {}
+    if "oracle" in args.model:
+        played |= maze_oracle.play(test, args.protocol, args.rounds, args.wall_density)
+    if "gpt" in args.model:
+        played |= play(args, seed, test, replace(maze_networks.learner(args, seed), may_train=may_train))
+    return played
+
+
+def replay(args: Namespace, seed: int, test: Mazes) -> Played:
+    """For the show command: a finished run's arms, from its saved models."""
+    return play_all(args, seed, test, may_train=False)
+
+
 def describe(args: Namespace, results: dict[str, Any]) -> str:
     table = tables.success_table(results["rows"])
     summary = tables.summary(results["rows"], results["won_back"])
     return f"{heading(args, results)}\n\n{table}\n{summary}"
 
 
-# ---- From the flags to the arms, the test mazes, a heading and a transcript file ----
+# From the flags to the arms, the test mazes, a heading and a transcript file
 
 
 def trained_arms(args: Namespace) -> list[Arm]:
@@ -138,6 +134,8 @@ def heading(args: Namespace, results: dict[str, Any]) -> str:
         lines.append(f"Network: {tables.NETWORKS[args.encoding]}, {args.layers} layers of width {args.width}.")
     if set(args.calibrate) - {"none"}:
         lines[-1] += f" Calibrator: {calibrator_title(args.calibrator)}."
+    if "gpt" in args.model and args.encoding == "fast":
+        lines.append("That network is no GPT: --preset faithful is the paper's GPT.")
     if any(Arm.of(row).biased for row in results["rows"]):
         lines.append("Bias: c is the confidence, and λ the anchoring to the previous message.")
     if "oracle" in args.model:

@@ -1,34 +1,28 @@
-"""A trained network as a speaker (§5.1), with progress, checkpoints and a kept file for each round.
-
-It trains with gpt.Trainer, which is gpt.fit()'s loop a step at a time. With --favour-hard, which is ours, it also draws
-hard examples more often, and weighs them less. examples/walkthrough.py shows the method without any of this.
-"""
+"""The learner (§5.1): it trains a fresh network for each round, saves it, and makes it a speaker."""
 
 from __future__ import annotations
 
 import itertools
-import time
 from argparse import Namespace
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+import collabgap
 import gpt
 from collabgap import Speaker, Turn
-from experiments import devices, memory, output, saved_models
+from experiments import cores, devices, memory, output, saved_models, training
 from experiments.arms import with_protocol
 from experiments.randomness import stream
 from experiments.saved_models import ModelFile, Probe
-from report import InputError, Progress
-
-CHECKPOINT_SECONDS = 60
+from report import InputError
 
 Network = gpt.CausalGPT | gpt.GridNet
+DrawTrainingSet = Callable[[int, int], tuple[list[np.ndarray], np.ndarray]]  # (its size, its number) -> views, labels
 
 
 class Encoded(NamedTuple):
@@ -43,28 +37,59 @@ def as_text(tokens: np.ndarray) -> Encoded:
 
 @dataclass(frozen=True)
 class Learner:
-    """How each round's network is built, fed and trained, and where it is kept."""
+    """How each round's network is built, fed and trained, and where it is saved."""
 
     architecture: type[Network]
     config: gpt.Config
     encode: Callable[[np.ndarray, Any], Encoded]  # (view, received) -> the network's input
     plan: gpt.Plan  # with the run's seed
+    tuning: training.Tuning
     favour_hard: bool
-    n_train: int  # the mazes or worlds in a training pool
-    passes: float  # how often a round's training goes through a pool
+    easy_chance: float  # with favour_hard: how often an easy example is drawn, where a hard one has about 1
+    n_train: int  # the mazes or worlds in a training set
+    passes: float  # how often a round's training goes through a training set
     settings: dict[str, Any]  # all that shapes a model, and so its file name
     folder: Path
     device: torch.device
+    may_train: bool = True  # or else missing models are an error
     _ready: dict[tuple[str, int], Speaker] = field(default_factory=dict)
 
-    def fit_function(self, labels: np.ndarray, protocol: str, rounds: int) -> Callable[[np.ndarray, Any], Speaker]:
-        """The `fit` of collabgap.train_rounds. A round that is kept already is not trained again."""
+    def train(self, draw: DrawTrainingSet, protocol: str, rounds: int) -> list[Speaker]:
+        """§5.1: a fresh network for each round, trained on the round before's messages. Saved ones are reused."""
+        if self._has_saved(protocol, rounds) or not self.may_train:
+            return self.load(protocol, rounds)
+        for number, last_round in self._training_sets(rounds):
+            views, labels = draw(self.n_train, number)
+            speakers = collabgap.train_rounds(self._fit_function(labels, protocol, rounds), views, last_round)
+        return speakers
+
+    def load(self, protocol: str, rounds: int) -> list[Speaker]:
+        """The saved speakers. Nothing is trained."""
+        if protocol not in ("prob", "action") or not self._has_saved(protocol, rounds):
+            raise InputError(
+                f"{self.folder} has no agents for {protocol!r}: they are missing, or were never trained. "
+                "Put the run's models there, or run maze again with --protocol prob or action"
+            )
+        return [self._saved_speaker(protocol, k, rounds) for k in range(1, rounds + 1)]
+
+    def _training_sets(self, rounds: int) -> list[tuple[int, int]]:
+        """Each training set's number, and the last round that it serves.
+
+        One that is seen once on average is not memorised, so it serves every round. One that is seen many
+        times is drawn anew after each round, because the messages about it would be too good.
+        """
+        if self.passes <= 1:
+            return [(0, rounds)]
+        return [(k, k) for k in range(1, rounds + 1)]
+
+    def _fit_function(self, labels: np.ndarray, protocol: str, rounds: int) -> Callable[[np.ndarray, Any], Speaker]:
+        """The `fit` of collabgap.train_rounds."""
         round_numbers = itertools.count(1)
 
         def fit(view: np.ndarray, received: Any) -> Speaker:
             k = next(round_numbers)
             if self._file(protocol, k).exists():
-                return self._kept_speaker(protocol, k, rounds)
+                return self._saved_speaker(protocol, k, rounds)
             model = self._fresh_model(k)
             self._train(model, view, received, labels, protocol, k, rounds)
             self._ready[protocol, k] = self._speaker(model, protocol)
@@ -72,32 +97,13 @@ class Learner:
 
         return fit
 
-    def pools(self, rounds: int) -> list[tuple[int, int]]:
-        """The training pools, each as (its number, the last round that it serves).
-
-        A pool that is seen once on average is not memorised, so it serves every round. One that is seen many
-        times is replaced after each round, because the messages about it would be too good.
-        """
-        if self.passes <= 1:
-            return [(0, rounds)]
-        return [(k, k) for k in range(1, rounds + 1)]
-
-    def has_kept(self, protocol: str, rounds: int) -> bool:
+    def _has_saved(self, protocol: str, rounds: int) -> bool:
         return all(self._file(protocol, k).exists() for k in range(1, rounds + 1))
-
-    def load(self, protocol: str, rounds: int) -> list[Speaker]:
-        """The saved speakers. Nothing is trained."""
-        if protocol not in ("prob", "action") or not self.has_kept(protocol, rounds):
-            raise InputError(
-                f"{self.folder} has no agents for {protocol!r}: they are missing, or were never trained. "
-                "Put the run's models there, or run maze again with --protocol prob or action"
-            )
-        return [self._kept_speaker(protocol, k, rounds) for k in range(1, rounds + 1)]
 
     def _speaker(self, model: Network, protocol: str) -> Speaker:
         def speak(view: np.ndarray, received: Any) -> Turn:
             inputs, rows = self.encode(view, received)
-            forecast = model.forecast(*inputs).numpy()[rows >= 0]
+            forecast = cores.forecast(model, inputs).numpy()[rows >= 0]
             return Turn(forecast, forecast)
 
         return with_protocol(speak, protocol)
@@ -106,8 +112,9 @@ class Learner:
         return int(stream(self.plan.seed, "model", k).integers(2**31))
 
     def _fresh_model(self, k: int) -> Network:
-        torch.manual_seed(self._seed(k))
-        return self.architecture(self.config).to(self.device)
+        with torch.random.fork_rng(devices=[]):  # load_agents leaves its caller's random state alone
+            torch.default_generator.manual_seed(self._seed(k))
+            return self.architecture(self.config).to(self.device)
 
     def _file(self, protocol: str, k: int) -> ModelFile:
         heard = protocol if k > 1 else None  # round 1 hears nothing, so all protocols share it
@@ -115,18 +122,18 @@ class Learner:
 
     def _logits(self, weights: dict[str, torch.Tensor], probe: Probe) -> np.ndarray:
         """What today's code makes of these weights on a few examples. It shows whether that code has changed."""
-        model = self.architecture(self.config)
+        model = self._fresh_model(1).cpu()
         model.load_state_dict(weights)
         inputs, rows = self.encode(probe.view, probe.received)
         return model(*map(torch.from_numpy, inputs)).detach().numpy()[rows >= 0]
 
-    def _kept_speaker(self, protocol: str, k: int, rounds: int) -> Speaker:
+    def _saved_speaker(self, protocol: str, k: int, rounds: int) -> Speaker:
         if (protocol, k) not in self._ready:
             file = self._file(protocol, k)
             model = self._fresh_model(k)
             weights, was_checked = file.load(model.state_dict())
             model.load_state_dict(weights)
-            caveat = "" if was_checked else " (version 1.0 kept it, so a change in the network's code would not show)"
+            caveat = "" if was_checked else " (version 1.0 saved it, so a change in the network's code would not show)"
             output.say(f"{protocol}, round {k} of {rounds}: reused {file.path}{caveat}")
             self._ready[protocol, k] = self._speaker(model, protocol)
         return self._ready[protocol, k]
@@ -141,56 +148,12 @@ class Learner:
             weight=torch.from_numpy(rows >= 0).float(),
         )
         if self.favour_hard and received is not None:
-            p_correct = received[np.arange(len(labels)), labels]
-            examples = favouring_hard(examples, torch.from_numpy(p_correct[rows]), self.plan.steps * self.plan.batch)
-        trainer = gpt.Trainer(model, examples, replace(self.plan, seed=self._seed(k)))
+            p_correct = torch.from_numpy(received[np.arange(len(labels)), labels][rows])
+            examples = training.favouring_hard(examples, p_correct, self.plan.steps * self.plan.batch, self.easy_chance)
+        trainer = training.TunedTrainer(model, examples, replace(self.plan, seed=self._seed(k)), self.tuning)
         probe = Probe.first_rows(view, received)
-        later_steps = (rounds - k) * self.plan.steps
-        train_and_keep(trainer, self._file(protocol, k), probe, f"{protocol}, round {k} of {rounds}", later_steps)
-
-
-def train_and_keep(trainer: gpt.Trainer, file: ModelFile, probe: Probe, label: str, later_steps: int) -> None:
-    """Train to the end, from a checkpoint if there is one, and keep the weights."""
-    if file.checkpoint.exists():
-        trainer.restore(file.load_checkpoint(trainer.model.state_dict()))
-    steps = trainer.plan.steps
-    losses: deque[torch.Tensor] = deque(maxlen=100)
-    note = ""
-    last_saved = time.monotonic()
-    with Progress(label, steps, trainer.done, later_steps) as progress:
-        while trainer.done < steps:
-            losses.append(trainer.step())
-            if not note or trainer.done % 20 == 0 or trainer.done == steps:  # reading a loss makes a GPU wait
-                note = f"loss {torch.stack(list(losses)).mean():.4f}"
-            progress.update(trainer.done, note)
-            if trainer.done < steps and time.monotonic() - last_saved > CHECKPOINT_SECONDS:
-                file.save_checkpoint(trainer.state(), probe)
-                last_saved = time.monotonic()
-
-    weights = {name: value.cpu() for name, value in trainer.model.state_dict().items()}
-    if not all(value.isfinite().all() for value in weights.values()):
-        file.checkpoint.unlink(missing_ok=True)
-        raise InputError(f"training diverged at --rate {trainer.plan.rate:g}: use a lower one")
-    file.save(weights, probe)
-    devices.wait_for_all_processes()  # the first one saves, and no other may look for the file before it has
-    output.say(f"{label}: trained on {trainer.model.place.device.type}, final {note}")
-
-
-def favouring_hard(examples: gpt.Examples, p_correct: torch.Tensor, n: int) -> gpt.Examples:
-    """Ours: draw n sequences, more often those where the partner gave the correct action little probability.
-
-    The others have little left to teach. Importance weights keep the loss unbiased, and so the forecasts calibrated.
-    """
-    missed = (1 - p_correct) * examples.weight
-    missed = missed.view(len(missed), -1).sum(1).clamp(min=0)  # (sequences,)
-    chance = missed.sqrt().double() + 0.05
-    evenly_spaced = (torch.arange(n).double() + 0.5) / n * chance.sum()
-    drawn = torch.searchsorted(chance.cumsum(0), evenly_spaced)  # systematic sampling
-    importance = (chance.mean() / chance).float()  # (sequences,)
-    if examples.weight.ndim == 2:  # the grid network makes several forecasts a sequence
-        importance = importance[:, None]
-    weight = examples.weight * importance
-    return gpt.Examples(tuple(x[drawn] for x in examples.inputs), examples.target[drawn], weight[drawn])
+        label = f"{protocol}, round {k} of {rounds}"
+        training.train_and_save(trainer, self._file(protocol, k), probe, label, (rounds - k) * self.plan.steps)
 
 
 def learner(
@@ -216,7 +179,9 @@ def learner(
         config=config,
         encode=encode,
         plan=gpt.Plan(args.steps, args.batch, args.rate, args.optimizer, seed, args.warm_up, args.final_rate),
+        tuning=training.Tuning(**{part.name: task.get(part.name, part.default) for part in fields(training.Tuning)}),
         favour_hard=task.get("favour_hard", False),
+        easy_chance=task.get("easy_chance", 0.0),
         n_train=args.n_train,
         passes=args.steps * args.batch / (args.n_train * sequences_each),
         settings=saved_models.without_legacy_values(settings),
