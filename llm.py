@@ -129,8 +129,7 @@ def speaker(
 
     def ask(job: tuple[str, list[Any]]) -> tuple[np.ndarray, str | None]:
         """The first readable reply in so many attempts, as a forecast and as text."""
-        text, draw = job
-        reply, forecast = client._first_readable(text, draw, schema, attempts, read)
+        reply, forecast = client._first_readable(*job, schema, attempts, read)
         if forecast is None:
             return np.full(len(actions), np.nan), None
         return np.array(forecast), answer(reply)
@@ -181,8 +180,7 @@ def _prompts(write: Callable[[Any, Any], str], views: Sequence[Any], received: A
 
 def _is_lost(message: Any) -> bool:
     """No text, or a forecast of NaN."""
-    numbers = np.asarray(message)
-    return message is None or (numbers.dtype.kind == "f" and bool(np.isnan(numbers).any()))
+    return message is None or (np.asarray(message).dtype.kind == "f" and bool(np.isnan(message).any()))
 
 
 def _check_protocol(protocol: str) -> None:

@@ -40,6 +40,7 @@ _log = logging.getLogger("llm")
 _T = TypeVar("_T")
 _Request = dict[str, Any]
 
+_ROUTE = "/chat/completions"
 _DEFAULTS = {"reasoning_effort": "low", "temperature": 1.0}
 _PROBE = [{"role": "user", "content": "Reply with the word OK."}]
 _LONGEST_WAIT = 120  # seconds. A limit for each minute has lifted by then.
@@ -72,9 +73,8 @@ class Client:
     """Asks one model on one server: concurrently, with retries, and never twice for the same prompt and draw.
 
     `system` is a system message to send before every prompt.
-    `usage` counts calls (cached or not), their tokens and retries, and the truncated and rejected ones. Its `sent`
-    and `sent_tokens` are the requests that this client sent, and what they cost.
-    `rejections` counts the server's reasons for the rejected calls.
+    `usage` counts calls (cached or not), their tokens and retries, and the truncated and rejected ones, whose reasons
+    are in `rejections`. Its `sent` and `sent_tokens` are the requests that this client sent, and what they cost.
     `dropped` names the settings that the server does not take. There, max_tokens means that it was renamed.
     """
 
@@ -113,7 +113,7 @@ class Client:
         self.usage: Counter[str] = Counter()
         self.rejections: Counter[str] = Counter()
 
-        self._worked_at = -math.inf  # when the latest request that succeeded was sent
+        self._worked_at = self._recovered_at = -math.inf  # the latest success was sent; the latest outage ended
         self._job = threading.local()  # inside map(): the number of this thread's job, and whether it is lost
         self._job_numbers = itertools.count(1)
         self._last_useful_job = 0
@@ -209,29 +209,31 @@ class Client:
         keys = [_cache_key(self.base_url, self._body(prompt, schema), [*draw, i]) for i in range(attempts)]
         stored = {i: reply for i, key in enumerate(keys) if (reply := self._cache.get(key))}
         for attempt, key in enumerate(keys):
-            readings = [json.loads(text) for text in self._cache.values("readings", key)]  # one, or none yet
-            if not readings and attempt in stored and attempt + 1 in stored:
+            notes = self._cache.values("readings", key)  # none, or its reading, or "" while it is being asked for
+            is_legacy = not notes and attempt in stored
+            if is_legacy and attempt + 1 in stored:
                 self._record(stored[attempt])
                 self.count("unreadable")
                 continue
+            is_new = self._max_calls != 0 and not (attempt in stored and stored[attempt]._ran)
+            if is_new:
+                self._cache.put("readings", key, "")
             reply = self.ask(prompt, [*draw, attempt], schema)
             if reply.rejected:
                 break
-            is_new = attempt not in stored or not stored[attempt]._ran
-            if is_new or not readings:
-                readings = [read(reply.text, True)]
-                if readings == [None] and not is_new and attempt + 1 < attempts:
-                    readings = [read(reply.text, False)]
-                if self._max_calls != 0:  # a replay writes nothing
-                    self._cache.put("readings", key, json.dumps(readings[0]))
-            if readings != [None]:
-                return reply.text, readings[0]
+            reading = json.loads(notes[0]) if any(notes) and not is_new else read(reply.text, True)
+            if reading is None and is_legacy and not is_new and attempt + 1 < attempts:
+                reading = read(reply.text, False)
+            if self._max_calls != 0 and (is_new or not any(notes)):  # a replay writes nothing
+                self._cache.put("readings", key, json.dumps(reading))
+            if reading is not None:
+                return reply.text, reading
             self.count("unreadable")
             if is_new:
                 cut_off = f"It was cut off: raise max_tokens={self._settings['max_tokens']}"
-                end = f"{(self._cache.get(key) or reply).text[-120:]!r}"
                 advice = cut_off if reply.truncated else "Try structured=True, or another model"
-                self._waste(prompt, 1, f"no reply can be read. The last one ends with {end}. {advice}")
+                end = (self._cache.get(key) or reply).text[-120:]
+                self._waste(prompt, 1, f"no reply can be read. The last one ends with {end!r}. {advice}")
         self._job.is_lost = True
         return "", None
 
@@ -241,25 +243,28 @@ class Client:
             return cached
         if cached and cached.rejected:  # its cause may have been mended, so it gets one more request
             with suppress(CallLimit):
-                return self._send(call, self.dropped).reply or cached
+                return self._send(call, self.dropped, seed=random.getrandbits(20)).reply or cached
             return cached
 
-        for failures in range(max(self._retries, 1) + 1):
+        failures = 0  # of its own
+        while failures <= max(self._retries, 1):
             # Calls may fail only because they are sent together, so stubborn ones take turns.
             with self._retrying if failures >= 2 else nullcontext():
-                response = self._send(call, self.dropped, seed=failures)
+                response = self._send(call, self.dropped, seed=call.sent)
             if response.reply:
                 return response.reply
             failed_at = time.monotonic()
             self._stop.wait(0 if response.is_final else response.demanded_wait or _back_off(0))
             if failures or response.is_final or self._retries < 2:  # most faults pass with the first retry
                 self._check_reach(call, failed_at)
-            if failures >= min(self._retries, 2):  # by now it is stubborn, and each try also costs a probe
+            failures = 0 if self._recovered_at > failed_at else failures + 1
+            if failures > min(self._retries, 2):  # by now it is stubborn, and each try also costs a probe
                 self._waste(str(call.body), 2, f"the server rejects every prompt {self._explained(response)}")
 
         lost = Reply("", retries=call.sent - 1, rejected=response.reason)
         if call.first_reply.acquire(blocking=False):  # or else a late reply has just arrived
             self._cache.put("replies", call.key, json.dumps(asdict(lost)))
+            call.first_reply.release()  # one that is later still takes the loss's place
         return self._cache.get(call.key) or lost
 
     def _check_reach(self, call: _Call, failed_at: float) -> None:
@@ -272,6 +277,8 @@ class Client:
                 response = self._send(_Call("", probe, call.started), self.dropped, seed=random.getrandbits(28))
                 has_worked = self._worked_at > -math.inf  # then the settings are not the cause
                 if response.reply or (response.status in (400, 422) and not has_worked and self._adapt(probe)):
+                    if failures or not response.reply:
+                        self._recovered_at = time.monotonic()
                     return
                 if response.is_final or failures >= (self._retries if has_worked else min(self._retries, 3)):
                     raise ChatError(f"{self.base_url} fails {self._explained(response)}")
@@ -283,15 +290,17 @@ class Client:
             self._wasted += [(getattr(self._job, "number", 0), prompt)] * requests
             self._wasted = [entry for entry in self._wasted if entry[0] > self._last_useful_job]
             by_prompt = Counter(prompt for _, prompt in self._wasted)
-            if sum(min(count, _MOST_WASTED / 4) for count in by_prompt.values()) >= _MOST_WASTED:
-                self._last_useful_job = next(self._job_numbers)  # a later map() starts afresh
+            most = _MOST_WASTED * (1.5 if self._last_useful_job else 1)  # a run that has worked gets more patience
+            if sum(min(count, _MOST_WASTED / 4) for count in by_prompt.values()) >= most:
+                self._wasted = []  # a later map() starts afresh
                 raise ChatError(reason)
 
     def _adapt(self, probe: _Request) -> bool:
         """Find by trial which settings the server refuses, of those that we can do without. True if that helps."""
 
         def works(without: set[str], **changes: int) -> bool:
-            return self._send(_Call("", probe | changes), without).status not in (400, 422)
+            statuses = (self._send(_Call("", probe | changes), without).status for _ in range(2))
+            return any(status not in (400, 422) for status in statuses)  # one refusal could be chance
 
         optional = {"seed", *(name for name, default in _DEFAULTS.items() if probe.get(name) == default)}
         refused = next((names for names in (optional, optional | {"max_tokens"}) if works(names)), None)
@@ -354,7 +363,7 @@ class Client:
                 if self._max_calls is not None and self.usage["sent"] >= self._max_calls:
                     raise CallLimit(f"stopped at the limit of {self._max_calls} calls: run again to go on from here")
                 self.usage["sent"] += 1
-            call.sent += 1
+            call.awaited = call.sent = call.sent + 1
             threading.Thread(target=self._post, args=[call, request, call.sent], daemon=True).start()
             response = self._wait_for_response(call)
             last_progress = max([call.started, *self._pace.completions[-1:]])
@@ -369,20 +378,19 @@ class Client:
         sent_at = time.monotonic()
         try:
             patience = (5, (self._workers + 2) * self._timeout)  # to connect, and for each read
-            url = f"{self.base_url}/chat/completions"
-            raw = self._session.post(url, json=request, timeout=patience, allow_redirects=False)
+            raw = self._session.post(self.base_url + _ROUTE, json=request, timeout=patience, allow_redirects=False)
             response = _parse(raw, call.body["max_tokens"], self._key)
         except Exception as error:
             response = _Response(_NO_RESPONSE, reason=type(error).__name__)  # its text could quote the key
         self.count("sent_tokens", response.tokens)
         if not response.reply:
-            if number == call.sent:
+            if number == call.awaited:
                 call.responses.put(response)
             return
         with self._lock:
             self._worked_at = max(self._worked_at, sent_at)
         self._pace.completed()
-        if call.first_reply.acquire(blocking=False):  # the first reply is the call's
+        if call.first_reply.acquire(timeout=1):  # the first reply is the call's
             reply = replace(response.reply, retries=number - 1)
             try:
                 if call.key:
@@ -401,6 +409,7 @@ class Client:
             if time.monotonic() > sent_at + self._timeout and self._slow_warning.acquire(blocking=False):
                 _log.warning(f"Replies take longer than timeout={self._timeout:g}: try fewer workers={self._workers}.")
             if left <= 0 and not call.first_reply.locked():
+                call.awaited = 0
                 return _Response(_TIMED_OUT, reason=f"no reply within {self._timeout:g} s")
             with suppress(queue.Empty):
                 response = call.responses.get(timeout=min(abs(left), _TICK))
@@ -409,12 +418,10 @@ class Client:
                 return response
 
     def _authorise(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        headers = {
-            "Authorization": self._key and f"Bearer {self._key}",
-            "OpenAI-Organization": os.environ.get("OPENAI_ORG_ID", "").strip(),
-            "OpenAI-Project": os.environ.get("OPENAI_PROJECT_ID", "").strip(),
-        }
-        request.headers.update({name: value for name, value in headers.items() if value})
+        for header, variable in ("OpenAI-Organization", "OPENAI_ORG_ID"), ("OpenAI-Project", "OPENAI_PROJECT_ID"):
+            if value := os.environ.get(variable, "").strip():
+                request.headers[header] = value
+        request.headers.update({"Authorization": f"Bearer {self._key}"} if self._key else {})
         return request
 
 
@@ -424,20 +431,20 @@ class _Call:
     body: _Request
     started: float = field(default_factory=time.monotonic)
     sent: int = 0  # requests so far
+    awaited: int = 0  # the one whose failure is of interest
     responses: queue.SimpleQueue[_Response | ChatError] = field(default_factory=queue.SimpleQueue)
     first_reply: threading.Lock = field(default_factory=threading.Lock)  # which takes this lock for good
 
 
 def resolve_url(base_url: str | None = None) -> str:
     """The given base URL, or else OPENAI_BASE_URL, or else OpenAI's."""
-    url = base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1"
-    url = url.strip().rstrip("/")
+    url = (base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1").strip().rstrip("/")
     if re.search("[@?#]", url):
         raise ChatError("the base URL holds a login or a query: leave it out, and put the key in OPENAI_API_KEY")
     with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return url.removesuffix("/chat/completions")
+            return url.removesuffix(_ROUTE)
     raise ChatError(f"{url!r} is not a base URL: write it like http://localhost:8080/v1")
 
 
@@ -500,7 +507,8 @@ def _parse(raw: requests.Response, max_tokens: int, key: str) -> _Response:
 
     is_filtered = ending.startswith("content_filter")
     is_cut_off = ending == "length" or written == max_tokens or is_filtered
-    has_run = str(text).strip() or (not is_filtered and (written > 0 or is_cut_off))
+    is_counted = read or _field(data, "usage", "completion_tokens") is not None
+    has_run = str(text).strip() or (not is_filtered and (written > 0 if is_counted else is_cut_off))
     if raw.status_code == 200 and not error and ending != "error" and has_run:
         # Only a long piece counts here: a local server's placeholder key, such as "1", must not garble the reply.
         text = _redact(str(text), key, piece=min(max(len(key), 8), 12))
@@ -533,10 +541,9 @@ def _strings(data: Any) -> list[str]:
 
 
 def _integer(value: Any) -> int:
-    try:
+    with suppress(TypeError, ValueError, OverflowError):
         return int(float(value))
-    except (TypeError, ValueError, OverflowError):
-        return 0
+    return 0
 
 
 def _back_off(failures: int) -> float:
@@ -557,9 +564,8 @@ class _Pace:
         self._stop = stop
         self._lock = threading.Lock()
         self._gap = 0.0  # seconds
-        self._turns = 0  # the requests so far, which are numbered from 1
+        self._turns = self._turns_at_pause = 0  # requests so far, which are numbered from 1
         self._refused: set[int] = set()
-        self._turns_at_pause = 0
         self._pauses = 0  # since the last completion
         self._next_turn = self._paused_until = self._warned_at = -math.inf
 

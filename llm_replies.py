@@ -89,7 +89,7 @@ def _plain(text: str) -> str:
 def _unboxed(box: re.Match[str], actions: Sequence[str]) -> str:
     """A box marks the answer, unless it is the value of something else, or holds a formula or a variable."""
     subject, content = box[1] or "", box[2] or ""
-    is_value = subject and not re.match("(?i)answer|move|choice|option|step", subject)
+    is_value = subject and not re.match("(?i)answer|move|choice|option|step|direction|decision|result|one", subject)
     is_variable = re.match(r"\{[a-z]\}", content) and content[1] not in actions
     is_formula = is_value or is_variable or re.match(r"\{\w ?(?:[=^_(]|[+/*-] ?\w|\\(?!text))", content)
     return f"{subject} {'formula' if is_formula else 'answer:'} "
@@ -116,6 +116,7 @@ def _action(names: tuple[str, ...]) -> str:
 # Rule 2: the statements
 
 _NUMBER = r"(?>-?(?:\d+(?:\.\d+)?|\.\d+)(?:e-?\d+)?(?: ?/ ?[1-9]\d*)?(?: ?%)?)"  # 0.7, .7, 7e-1, 7/10, 70%
+_BEFORE_A_NAME = r"(?:(?:the )?(?:probability|chance) (?:of |for )?)?(?:(?:option|choice|answer|mov\w+|go\w*) )?\(?"
 
 
 class _Statement(NamedTuple):
@@ -143,20 +144,17 @@ def _choices(text: str, names: tuple[str, ...]) -> list[_Statement]:
 def _pair(names: tuple[str, ...]) -> str:
     """A pattern for an action with its probability."""
     equals = r" ?(?:[)\]]|\([^()\n]{1,40}\))? ?(?:[:=|(≈→–—]|->|- |is )[\s≈~]*"  # down: 1, P(down) = 1, down (70%)
-    space = rf" (?=\d*[.%])(?!{_NUMBER} (?!and )\w)"  # down 0.7, but not "down 1 cell" or "a 70% chance"
+    space = rf"\)? (?=\d*[.%])(?!{_NUMBER} (?!and )\w)"  # down 0.7, but not "down 1 cell" or "a 70% chance"
     runs_on = r"[^\w\n.,;(]*(?:to )?\.?\d|,\d++(?! ?:)"  # into another number: 0.6-0.7, 0.5 × 0.8, or 0,7
     return rf"(?:\bp ?\( ?)?{_action(names)}(?:{equals}|{space})(?P<number>{_NUMBER})(?!{runs_on})"
 
 
 def _lists(text: str, names: tuple[str, ...]) -> list[_Statement]:
     """Statements such as "down: 0.7, right: 0.3". They are gathered from the end, so that the last one is whole."""
+    # Between two pairs there is punctuation, a remark in brackets, or any remark and then a new line.
+    gap = rf"(?s)(?:(?: \([^()]*\))?\W*(?:and )?|.*(?<!:)\n(?:\d+\.)?[^\w\n]*){_BEFORE_A_NAME}"
     lists: list[_Statement] = []
     for found in reversed(list(re.finditer(_pair(names), text))):
-        # Between two pairs there is punctuation, a remark in brackets, or any remark and then a new line.
-        # Then may come the words that stand before each name, as in "Option A: 60%, Option B: 40%".
-        before = re.split(r"[^a-z' (]", text[max(0, found.start() - 40) : found.start()])[-1].split()
-        words = "|".join(re.escape(" ".join(before[i:])) for i in range(len(before) + 1))
-        gap = rf"(?s)(?:(?: \([^()]*\))?\W*(?:and )?|.*(?<!:)\n(?:\d+\.)?[^\w\n]*)(?:{words})[ (]*"
         statement = _Statement(*found.span(), {found["action"]: _value(found["number"])})
         if lists and found["action"] not in lists[-1].p and re.fullmatch(gap, text[found.end() : lists[-1].start]):
             later = lists.pop()
@@ -185,21 +183,24 @@ def _value(number: str) -> float:
 # Rules 2 and 3. A statement's lead-in is the part of its sentence that stands before it.
 
 _SENTENCE_ENDS = r"(?<!:)\n|[.!?]\)? "  # after a colon, a sentence goes on in the next line
-_NEW_THOUGHT = r"\b(?:(?<!if )so|therefore|thus|but|and(?= i | we | here | my (?!partner)))\b"
-_OPENS = r"^[^a-z]*(?:(?:according|to|for|from|the|my|your|here|here's|this|is|are|what) )*"
-_SAYS = r"\b(?:says?|said|writes|wrote|sen[dt]s?|had|gave|thinks|chose|(?:propos|suggest|report|claim|receiv)\w*)\b"
+_NEW_THOUGHT = r"\b(?:(?<!if )so|therefore|thus|but)\b|(?:\band|[,;])(?= (?:i|we|here|mine|my(?! partner))\b)"
+_OPENS = r"^[^a-z]*(?:(?:for|the|my|your) )*"
+_PARTNER = r"\b(?:partner|teammate|colleague|they|their|he|she|you|alice|bob|agent \w|player \w|other (?:agent|side))\b"
+_PAST = r"\breceived\b|(?<!that )\b(?:said|wrote|gave|suggested|proposed)\W*\Z"
+_SOURCE = rf"{_PARTNER}|{_PAST}|{_OPENS}(?:other|previous|earlier|initial|original|prior|last)\b"
 _ANSWER = r"(?:probabilit|estimat|view|answer|message|number|repl|respons|move|guess|forecast|distrib|choice|option)\w*"
-_SOURCE = r"(?:partner|teammate|colleague|other|they|their|alice|bob|previous|earlier|initial|original|prior|last)\b"
-_QUOTES = rf"(?<!\bi )(?<!\bwould )(?:{_SAYS}|\bwas|\bwere)\W*\Z|\bi (?:had|said)\W*\Z|partner's(?: \w+:?)?[ (]*\Z"
-_IS_LABEL = rf"\S*(?:(?: [\w']+){{0,2}} {_ANSWER}| \w+)?(?:[^a-z]*\Z|,| \(| (?:from|for|in|of)\b)"  # "partner's view:"
-_POINTS_AHEAD = rf"{_SAYS}|\b(?:is|are|be|this|these|with|for|on|at|follow\w+)\W*\Z"  # "my partner went with:"
-_AGREES = r"(?<!not )(?<!n't )\b(?:agree|match|consistent|confirm)"
-_SETS_ASIDE = rf"{_OPENS}(?:otherwise|alternativ|example|compar(?:e|ison)|(?:worst|wrong|blocked)[^\n]{{0,9}}\n?\Z)"
-_DENIES = r"(?:\bnot|n't|\bwhether)\b[^,:]*\Z"  # "I don't think the best move is up."
+_BUILDS_ON = (
+    r"^\W*(?:(?!accord|quot|cop|receiv|repeat|assum|suppos)\w+(?:ing|ed)|given|after|with|since|because|unlike)\b"
+)
+_COMPLETE = r"\b(?:(?:is|are|was|were|seem|look|make|see|show|help|match|confirm)e?s? (?!\w+ing\b)\w|can'?n?o?t|agree)"
+_POINTS_AHEAD = rf"\b(?:this[,:]|these|follow|wh[oa]|{_ANSWER}(?:,| \())|\b(?:is|are|be|with|for|on|at|wrote|said)\W*\Z"
+_SETS_ASIDE = rf"{_OPENS}(?:otherwise|else|alternativ|example|compar(?:e|ison)\b|(?:worst|wrong|blocked).{{0,9}}\n?\Z)"
+_NOT_NOW = r"(?:\bnot|n't|\bwhether)\b[^,:]*\Z|\b(?:was|were|had|i said|i wrote)\W*\Z|partner's(?: \w+:?)?[ (]*\Z"
 _REVISES = (
-    rf"\b(?:so|thus|therefore|hence|no|wait|actually|reflection|overall|mine|my {_ANSWER}|i get|i would|into account)\b"
+    rf"\b(?:so|thus|therefore|hence|no|wait|actually|reflection|overall|mine|my {_ANSWER}|i get|i would)\b|{_BUILDS_ON}"
     rf"|\b(?:final|updat|revis|correct|combin|averag|adjust|normali|conclu)|(?:^\W*|\bthe ){_ANSWER}(?: are| is)?\W*\Z"
 )
+_LISTS_OPTIONS = rf"\b(?:or|else)\W*\Z|\n(?:option|case|scenario) \w+:|(?:{_PARTNER}) (?:wrote|said|sent)[^\n]*:?\n.*\n"
 
 
 def _lead_in(statement: _Statement, text: str) -> str:
@@ -207,9 +208,7 @@ def _lead_in(statement: _Statement, text: str) -> str:
 
 
 def _opens_its_line(statement: _Statement, text: str) -> bool:
-    """No words stand before it on its line, but those that it repeats before each name."""
-    words = re.findall("[a-z']+", text[max(0, statement.start - 300) : statement.start].rpartition("\n")[2])
-    return " ".join(words) in text[statement.start : statement.end] and not re.search(_SOURCE, " ".join(words))
+    return bool(re.search(rf"(?m)^[^a-z\n]*{_BEFORE_A_NAME}\Z", text[max(0, statement.start - 300) : statement.start]))
 
 
 def _own(statements: list[_Statement], text: str) -> list[_Statement]:
@@ -217,15 +216,16 @@ def _own(statements: list[_Statement], text: str) -> list[_Statement]:
 
     def is_own(statement: _Statement) -> bool:
         thought = re.split(_NEW_THOUGHT, _lead_in(statement, text))[-1]
-        if re.search(f"{_QUOTES}|{_SETS_ASIDE}|{_DENIES}", thought):
+        if re.search(f"{_SETS_ASIDE}|{_NOT_NOW}", thought):
             return False
-        if re.match(rf"{_OPENS}(?:if|unless|suppose)\b", thought):  # one of several options, unless it is alone
-            return len(statements) == 1 and _opens_its_line(statement, text)
-        source = re.search(rf"(?:^|, ){_OPENS[1:]}{_SOURCE}", thought)
-        if not source or re.search(_AGREES, thought):
+        if re.match(rf"{_OPENS}(?:if|unless|suppos|assum)", thought):  # an option, unless it is all there is
+            return len(statements) == 1 and _opens_its_line(statement, text) and len(text) - statement.end < 3
+        if not re.search(_SOURCE, thought) or re.match(_BUILDS_ON, thought):  # "Given what my partner said:"
             return True
-        introduces_it = re.match(_IS_LABEL, thought[source.end() :]) or re.search(_POINTS_AHEAD, thought)
-        return _opens_its_line(statement, text) and not introduces_it
+        if re.match(r"\W*(?:i|we)\b", thought):  # "I disagree with my partner:"
+            return not re.search(rf"receiv|\bgot\b|{_ANSWER}\W*\Z", thought) or " agree" in thought
+        is_a_remark = re.search(_COMPLETE, thought) and not re.search(_POINTS_AHEAD, thought)  # "My partner is right:"
+        return bool(is_a_remark) and _opens_its_line(statement, text)
 
     return sorted(filter(is_own, statements), key=lambda statement: statement.start)
 
@@ -238,36 +238,36 @@ def _final(statements: list[_Statement], text: str, strict: bool) -> _Statement 
     *drafts, last = own
     if drafts and last.p.items() < drafts[-1].p.items():  # a remark that repeats a part of the answer
         last = drafts.pop()
-    rivals = [draft for draft in drafts if not draft.p.items() <= last.p.items()]
-    if not rivals:
+    if not (rivals := [draft for draft in drafts if not draft.p.items() <= last.p.items()]):
         return last
     lead_in = _lead_in(last, text)
+    between = text[rivals[-1].end : last.start]
     rival_is_prose = re.search(r"[a-z,] \Z", _lead_in(rivals[-1], text))  # "At first I thought Move: up."
-    if rival_is_prose and _opens_its_line(last, text) and not re.search(f"{_SOURCE}|{_SAYS}", lead_in):
-        return last
-    between = re.split(_SENTENCE_ENDS, text[rivals[-1].end : last.start], maxsplit=1)[-1]
-    if not re.search("[a-z]", between) or ">" in lead_in or re.search(r"\bnext(?: move)?\W*\Z", lead_in):
+    is_next_in_a_list = not rival_is_prose and not re.search("[a-z]", re.split(_SENTENCE_ENDS, between, maxsplit=1)[-1])
+    if is_next_in_a_list or ">" in lead_in or re.search(r"\b(?:next(?: move)?|after that)\W*\Z|^before", lead_in):
         return None  # a list of options, a quotation, or the step after this one
-    return last if not re.search("[a-z]", lead_in) or re.search(_REVISES, lead_in) else None
+    is_clear = re.search(_REVISES, lead_in) if re.search("[a-z]", lead_in) else not re.search(_LISTS_OPTIONS, between)
+    return last if is_clear else None
 
 
 # Rule 4: the remark after the statement. Its actions are first replaced by CHOICE and OTHER,
 # so that an action called "wait" is not taken for the word.
 
 _TAKES_BACK = (
-    r"\b(?:wait(?! for)|actually|sorry|oops|nope|hmm+|correction|(?<!one )mistake|meant|scratch|ignore|disregard|swap"
+    r"\b(?:wait(?! for| to)|actually|sorry|oops|nope|hmm+|correction|(?<!one )mistake|meant|scratch|ignore|disregard"
     r"|reconsider|retract|reflection|second thoughts?|take \w+ back|make (?:that|it)|my mind|never mind|instead(?! of)"
+    r"|swap|hold on|misread|forget (?:that|it)|(?:edit|update)(?=:)|i(?: was| am|'m) wrong|doubt it|OTHER \w+ be \d+"
     r"|why not|cannot tell|let me (?!know|explain)\w+|(?:that|this|those|these)(?:'s| \w+) (?:wrong|incorrect))\b"
     r"|\bno[,.!]|(?:[\n.!?,;] ?(?:\w+ ){0,2})(?:move|answer|final) ?:(?!\W{0,8}(?:CHOICE|OTHER))"  # or no action
     r"|^(?:CHOICE)?[ ,(]*(?:if|unless|or|is what|partner)\b"  # or a condition in the statement's own sentence
 )
 _NO_ACTIONS = (  # the goal's place, the steps after this one, and words that only look like actions
-    r"\b(?:(?:goal|exit) (?:is|lies)|after that|afterwards?|(?:from|once) there)\b(?:(?! so | but )[^.;:\n]){0,80}"
+    r"\b(?:(?:goal|exit) (?:is|lies)|after that|afterwards?|(?:from|once) there)\b(?:(?! so | but | if )[^.;:\n])*+"
     r"|\b(?:top|bottom|partner is|all)[ -](?:left|right)\b|\bthe right (?=move|choice|answer)|\bright now\b|\bup to\b"
-    r"|\b(?:cells|steps|moves) left\b(?=[.,])|\b(?:sum|open|add)s? up\b|\bno (?=[a-z])(?!is |or |and |would )"
+    r"|\b(?:cells|steps|moves) left\b(?=[.,])|\b(?:sum|open|add)s? up\b|\bno (?=[a-z])(?!\w+s\b|or |and |would )"
 )
 _NOT = r"\b(?:(?:not|cannot|\w+n't|than|instead of|worst)(?: go| move)?|(?<!no )wall (?:to|on) the)\b|\bblocked:\s?"
-_OBJECTIONS = "not wall walls blocked dead off outside nowhere wrong incorrect false bad worse impossible leave leaves"
+_OBJECTIONS = "not wall walls blocked dead off outside nowhere wrong incorrect false bad worse impossible leave"
 _PRAISE = r"\b(?:go|choose|pick|take|prefer|should|must|only|best|better|more|safer|correct|answer|way)\b"
 _FILLERS = r"\b(?:an?|the|cell|is|are|s|would|be|both|hits?|leads?|goes|to|into|which)\b"  # s remains of "it's"
 _CLAUSE_ENDS = r"(?<!:)\n|[.;!?]|,(?! which)|\((?!\w+\))|\b(?:and|but|so|because|since)\b"  # but "right (wall)" is one
@@ -307,19 +307,18 @@ def _is_ruled_out(words: list[str], i: int) -> bool:
 
 
 def _disputes_numbers(remark: str, statement: _Statement, names: tuple[str, ...]) -> bool:
-    """Does the remark take the probabilities back, or give others: beside an action, or as numbers that sum to 1?"""
+    """Does the remark take the probabilities back, or hold another probability, or numbers that sum to 100?"""
     if any(statement.p.get(pair["action"]) != _value(pair["number"]) for pair in re.finditer(_pair(names), remark)):
         return True
     remark = re.sub(_pair(names), "", remark)
     remark = re.sub(r"(?<![\d.%])(?:[\d.%]+ ?\+ ?)+[\d.%]+|(?:to|=|sum:|total:) ?1(?:\.0+|00%)?(?![\d.]\d)", "", remark)
     remark = re.sub(r"^ ?\([\d.]+%\)", "", remark)  # that was their sum, and this is the last one in percent
-    remark = re.sub(_action(names), "OTHER", re.sub(_ARTICLE, "an ", remark))
+    remark = re.sub(
+        rf"(?<![\d.]){_NUMBER} (?:sure|confident|certain|of the)\b|confidence\D{{1,4}}{_NUMBER}", "", remark
+    )
     for sentence in re.split(r"[.!?]\s", remark):
         numbers = re.findall(rf"(?<![\w.]){_NUMBER}", re.sub(r"(?<=\d\d) ?/|(?<=\d)-", " ", sentence))
-        shares = [_value(number) for number in numbers if not number.isdigit() and 0 <= _value(number) <= 1]
-        is_new = any(round(share, 9) not in {round(p, 9) for p in statement.p.values()} for share in shares)
-        if (is_new and ("OTHER" in sentence or len(shares) > 1)) or (len(shares) > 1 and "OTHER" in sentence):
+        has_a_probability = any(not number.isdigit() and 0 <= _value(number) <= 1 for number in numbers)
+        if has_a_probability or (len(numbers) > 1 and _is_whole(sum(map(_value, numbers)), slack=0.011)):
             return True
-        if len(numbers) > 1 and _is_whole(sum(map(_value, numbers)), slack=0.011):
-            return True
-    return bool(re.search(_TAKES_BACK, remark))
+    return bool(re.search(_TAKES_BACK, re.sub(_action(names), "OTHER", remark)))
