@@ -148,8 +148,8 @@ def _keep_one_solution(walls: np.ndarray, rng: np.random.Generator) -> np.ndarra
     open_paths = open_paths[solvable]
     while len(undecided := np.flatnonzero(_count(open_paths) > 1)):
         candidates = open_paths[undecided]
-        kept = _nth(candidates, rng.integers(_count(candidates)))
-        spare = _cells_used(candidates, paths) & ~paths.uses[kept]  # (undecided, cells)
+        chosen = _nth(candidates, rng.integers(_count(candidates)))
+        spare = _cells_used(candidates, paths) & ~paths.uses[chosen]  # (undecided, cells)
         cell = (rng.random(spare.shape) + spare).argmax(1)  # a random one of the spare cells
         walls[undecided, cell] = True
         open_paths[undecided] &= ~paths.through[cell]
@@ -233,7 +233,7 @@ def _solutions(walls: np.ndarray) -> np.ndarray:
     return solutions
 
 
-# ---- Ours: the table for a Bayes oracle, and the grid network's input ----
+# Ours: the table for a Bayes oracle, and the grid network's input
 
 
 def prior(size: int = 4, wall_density: float = 0.3) -> tuple[np.ndarray, np.ndarray]:
@@ -253,8 +253,8 @@ def prior(size: int = 4, wall_density: float = 0.3) -> tuple[np.ndarray, np.ndar
         open_paths = [path for path in paths if not path & walls]
         if len(open_paths) == 1 and chance[walls] > 0:
             finished.append(walls)
-        for kept in open_paths:
-            spare = [cell for cell in bit.tolist() if any(path & ~kept & cell for path in open_paths)]
+        for chosen in open_paths:
+            spare = [cell for cell in bit.tolist() if any(path & ~chosen & cell for path in open_paths)]
             for cell in spare:
                 chance[walls | cell] += chance[walls] / len(open_paths) / len(spare)
     weights = np.array([chance[walls] for walls in finished])
@@ -280,7 +280,7 @@ def grid_tokens(view: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return cells[starts_sequence], rows
 
 
-# ---- Ours: maze files ----
+# Ours: maze files
 
 
 class FileError(ValueError):
@@ -367,7 +367,7 @@ def _read_maze(rows: list[tuple[int, str]], size: int) -> np.ndarray:
     return walls
 
 
-# ---- For programs and models that were made with version 1.0 ----
+# For programs and models that were made with version 1.0
 
 ALPHABET = SYMBOLS + "0123456789 "
 

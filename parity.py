@@ -142,7 +142,7 @@ def snapping_penalty(alphas: np.ndarray, confidence: float, anchoring: float) ->
     return float(2 * alphas[1] ** 2)
 
 
-# ---- Ours: the default weights, and the text for Figure 3's GPT ----
+# Ours: the default weights, and the text for Figure 3's GPT
 
 
 def halving(bits: int) -> np.ndarray:

@@ -1,7 +1,9 @@
 """All tests: a class for each module, then one for each experiment. Each compares with something independent."""
 
+import ast
 import csv
 import functools
+import graphlib
 import hashlib
 import importlib
 import itertools
@@ -36,6 +38,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 
 import calibrate
 import collabgap
@@ -53,8 +56,12 @@ from experiments import (
     claims,
     cores,
     devices,
+    effects,
     figure3,
+    figures,
     folders,
+    idle_flags,
+    maze_claims,
     maze_networks,
     mazes,
     memory,
@@ -1168,6 +1175,9 @@ class TestReadingReplies:
             "Ｍｏｖｅ：down。",
             "My partner and I agree:\nMove: down",
             "My partner cannot see this wall:\nMove: down",
+            "Based on what my partner sent:\nMove: down",
+            "My partner proposes right, which is a wall on my map:\nMove: down",
+            "I'd suggest:\nMove: down",
             "If my partner is right about the wall:\nMove: down",
             "At first I thought Move: up.\nMove: down",
             "Move: down\nThe goal is to the right and below.",
@@ -1208,6 +1218,12 @@ class TestReadingReplies:
             "Step 1: Move: down\nStep 2: Move: right",
             "<thinking>Move: up",
             "My partner went with:\nMove: up",
+            "My partner's reply reads:\nMove: up",
+            "The message from my partner:\nMove: up",
+            "Move: down\n\nMy partner wrote:\nI see an opening.\nMove: right",
+            "My answer is Move: down.\nThe step after that:\nMove: right",
+            "I could say Move: down, or else\nMove: right",
+            "If the cell below is open:\nMove: down\nIf not, I can't say.",
             "Here is what my partner sent:\nMove: up",
             "My partner's answer, which I disagree with:\nMove: up",
             "Option 1:\nMove: down\nOption 2:\nMove: right",
@@ -1274,6 +1290,8 @@ class TestReadingReplies:
             f"{OTHER}\nFinal: 60/40",
             f"{OTHER}\nDown deserves 0.5, though.",
             f"{OTHER}\nThose are wrong.",
+            f"{OTHER}\nI'd raise down to 0.8.",
+            "Chance of a wall down: 0.7\nChance of a wall right: 0.3",
             f"{OWN}\nA bolder version:\n{OTHER}",
         ],
     )
@@ -1448,6 +1466,14 @@ class TestChatSpeaker:
         assert np.array_equal(again, [[0, 0, 0, 1], [math.nan] * 4], equal_nan=True)
         assert np.array_equal(again, first, equal_nan=True)
         assert len(server.seen) == 4
+
+    def test_a_new_reply_that_was_never_read_is_not_taken_for_a_legacy_one(self, server, connect, monkeypatch):
+        server.first(completion("Move: right\nWait, that is a wall."), completion("Move: down"))
+        client = connect()
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(llm_replies, "read_move", lambda *args: 1 / 0)
+            llm.speaker(client, "action")([SITUATION], None)
+        assert llm.speaker(client, "action")([SITUATION], None)[0].tolist() == [[1, 0, 0, 0]]
 
     def test_a_schema_holds_the_users_actions(self, server, connect):
         server.always(completion('{"N/A": 0.25, "no, never": 0.75}'))
@@ -1672,7 +1698,9 @@ class TestChatClient:
         assert connect().ask(PROMPT).text
 
     def test_the_usage_tells_an_outage_and_a_cut_from_a_reply(self, server, connect):
-        nothing_written = completion("")[2] | {"usage": {"prompt_tokens": 90, "total_tokens": 90}}
+        nothing_written = completion("", finish_reason="length")[2] | {
+            "usage": {"prompt_tokens": 90, "total_tokens": 90}
+        }
         at_the_cap = completion("left: 0.1", finish_reason="stop")[2] | {"usage": {"completion_tokens": 50}}
         server.first((200, {}, nothing_written), (200, {}, at_the_cap))
         client = connect(max_tokens=50)
@@ -2068,6 +2096,28 @@ class TestCommandLine:
         assert error.count("\n") == 1
         assert not list(Path().rglob("*.npz"))
 
+    @pytest.mark.parametrize(
+        "line, idle",
+        [
+            ("maze --digits 3 --steps 9 --splits=4", "--digits --splits"),
+            ("maze --preset faithful --digits 3 --message-floor 0.1 --warm-up 5", "--message-floor --warm-up"),
+            ("maze --model oracle --size 3 --no-favour-hard --n-test 9", "--no-favour-hard"),
+            ("maze --calibrator tuned --n-calibrate 9", "--calibrator --n-calibrate"),
+            ("maze --calibrator tuned --calibrate conv --optimizer adamw --warm-up 5", ""),
+            ("sweep --n-calibrate 9 --test-mazes m.txt --n-test 9", "--n-test"),
+            ("parity --seed 1 --steps 9 --bits 4", "--seed --steps"),
+            ("llm --model m --samples 3 --digits 3", "--samples"),
+            ("calibrate log.csv --apply c.json --folds 3", "--folds"),
+        ],
+    )
+    def test_a_flag_that_does_nothing_gets_a_warning(self, line, idle):
+        warnings = idle_flags.warnings(train._parse(line.split()), line.split())
+        assert [warning.split()[1] for warning in warnings] == idle.split()
+
+    def test_the_warning_stops_no_run(self, cli):
+        cli("parity --width 8")
+        assert "--width does nothing in this run. It needs a trained network" in cli.news
+
     def test_a_bug_gets_its_traceback(self, cli, monkeypatch):
         monkeypatch.setattr(collabgap, "converse", lambda speakers, views: np.ones(2) + np.ones(3))
         with pytest.raises(ValueError, match="broadcast"):
@@ -2199,6 +2249,14 @@ class TestMazeExperiment:
         assert won_back["share"] == pytest.approx((repaired - biased) / (honest - biased))
         assert won_back["share_ci"][0] < won_back["share"] < won_back["share_ci"][1]
 
+    def test_sampled_success_is_what_sampling_gives(self, trained):
+        forecast = collabgap.converse(train.load_agents(trained), self.TEST.views)[0].forecast
+        draws = np.random.default_rng(0).random((100, len(forecast), 1))
+        moves = (draws > forecast.cumsum(1)[:, :-1]).sum(2)
+        simulated = self.TEST.success(np.eye(4)[moves]).mean()
+        assert curve(trained, "success_sampled")[0] == pytest.approx(simulated, abs=0.005)
+        assert simulated < curve(trained, "success")[0] - 0.05
+
     def test_loaded_agents_are_the_runs(self, trained):
         turns = collabgap.converse(train.load_agents(trained), self.TEST.views)
         success = [maze.success(turn.forecast, self.TEST.steps).mean() for turn in turns]
@@ -2324,7 +2382,7 @@ class TestTraining:
         threaded = training.TunedTrainer(models[1], examples, plan, training.Tuning())
         with threaded.sharing_cores():
             torch.testing.assert_close(threaded.step(), plain.step())
-        assert bool(threaded.on_threads) == (architecture is gpt.CausalGPT)
+            assert bool(threaded.on_threads) == (architecture is gpt.CausalGPT)
         torch.testing.assert_close(*[[p.grad for p in model.parameters()] for model in models])
         inputs = [torch.cat([x] * 40) for x in examples.inputs]
         torch.testing.assert_close(cores.forecast(models[1], inputs), models[0].forecast(*inputs), atol=1e-3, rtol=0)
@@ -2968,19 +3026,31 @@ class TestOneConversation:
         right = (written.p.argmax(1) == written.label)[written.round == 2].mean()
         assert right == pytest.approx(curve("runs/maze", "accuracy")[1])
 
+    def test_points_stand_at_their_round_and_curves_differ_in_line_and_marker(self):
+        arms = [arm for arm in maze_claims.ARMS if arm.anchoring == 0.5 or arm == arm.honest]
+        axes = Figure().add_subplot()
+        figures.draw_curves(axes, rows.curves(rows_of(dict.fromkeys(arms, [0.5] * 3), "success")), "success")
+        assert [list(line.get_xdata()) for line in axes.lines] == [[1, 2, 3]] * 5
+        assert len({line.get_marker() for line in axes.lines}) == 5
+        assert len({figures.style(arm)["linestyle"] for arm in arms}) == 5
+        assert axes.lines[-1].get_label() == "biased, then conversation-calibrated"
+
 
 # Claims
 
 THEORY = [0.02, 0.005, 0.00125, 0.0003, 0.00008]
-AS_IN_THE_PAPER = {
-    Arm("gpt", "prob"): [0.3, 0.7, 0.8, 0.9],
-    Arm("gpt", "action"): [0.3, 0.6, 0.6, 0.6],
-    Arm("gpt", "prob", 0.3, 0): [0.3, 0.2, 0.1, 0.1],
-    Arm("gpt", "prob", 0.3, 0, calibrate="self"): [0.3, 0.5, 0.5, 0.5],
-    Arm("gpt", "prob", 0.3, 0.5): [0.3, 0.2, 0.1, 0.1],
-    Arm("gpt", "prob", 0.3, 0.5, calibrate="self"): [0.3, 0.5, 0.5, 0.5],
-    Arm("gpt", "prob", 0.3, 0.5, calibrate="conv"): [0.3, 0.7, 0.8, 0.9],
-}
+AS_IN_THE_PAPER = {"none": [0.3, 0.5, 0.3, 0.1], "self": [0.3, 0.5, 0.5, 0.5], "conv": [0.3, 0.7, 0.8, 0.9]}
+
+
+def maze_verdicts(changed):
+    """The verdicts on 10,000 mazes, where each arm has the paper's shape unless its slug is in `changed`."""
+    curves = {"prob": [0.3, 0.7, 0.8, 0.9], "action": [0.3, 0.6, 0.6, 0.6]} | changed
+    difficulty = np.arange(10_000) / 10_000
+    success = {
+        arm: 1.0 * (difficulty < np.array(curves.get(arm.slug, AS_IN_THE_PAPER[arm.calibrate]))[:, None, None])
+        for arm in maze_claims.ARMS
+    }
+    return list(maze_claims.claims(success))
 
 
 def rows_of(curves, key):
@@ -3021,25 +3091,37 @@ class TestClaims:
         assert [claim.holds for claim in claims.figure_3(found)] == verdicts
 
     @pytest.mark.parametrize(
-        "arm, success, failing",
+        "slugs, success, failing",
         [
-            (0, [0.3, 0.7, 0.8, 0.9], []),
-            (0, [0.3, 0.7, 0.9, 0.9], [0]),
-            (1, [0.3, 0.6, 0.7, 0.8], [1]),
-            (1, [0.3, 0.6, 0.3, 0.1], [1]),
-            (1, [0.3, 0.7, 0.7, 0.7], [2]),
-            (2, [0.3, 0.3, 0.3, 0.3], [3]),
-            (3, [0.3, 0.7, 0.8, 0.9], [4]),
-            (4, [0.3, 0.4, 0.2, 0.1], [5]),
-            (5, [0.3, 0.2, 0.1, 0.1], [6]),
-            (6, [0.3, 0.7, 0.8, 0.8], [7]),
-            (4, [0.3, 0.7, 0.8, 0.9], [5, 6, 7]),
+            (["prob"], [0.3, 0.7, 0.8, 0.9], []),
+            (["prob"], [0.3, 0.7, 0.898, 0.9], []),  # far less than an unpaired interval
+            (["prob"], [0.3, 0.7, 0.9, 0.9], [0]),
+            (["action"], [0.3, 0.6, 0.61, 0.615], []),  # significant, but within the margin
+            (["action"], [0.3, 0.6, 0.7, 0.8], [1]),
+            (["action"], [0.3, 0.6, 0.3, 0.1], [1]),
+            (["action"], [0.3, 0.7, 0.7, 0.7], [2]),
+            (["prob-c0.3-a0", "prob-c0.7-a0"], [0.3, 0.1, 0.1, 0.1], [3]),
+            (["prob-c0.3-a0-self", "prob-c0.7-a0-self"], [0.3, 0.7, 0.8, 0.9], [4]),
+            (["prob-c0.3-a0.5", "prob-c0.7-a0.2"], [0.3, 0.4, 0.1, 0.2], [5]),
+            (["prob-c0.3-a0.5-self", "prob-c0.7-a0.2-self"], [0.3, 0.2, 0.1, 0.1], [6]),
+            (["prob-c0.3-a0.5-conv", "prob-c0.7-a0.2-conv"], [0.3, 0.7, 0.8, 0.8], [7]),
+            (["prob-c0.3-a0.5", "prob-c0.7-a0.2"], [0.3, 0.7, 0.8, 0.9], [5, 6, 7]),
         ],
     )
-    def test_each_maze_claim_fails_on_its_own(self, arm, success, failing):
-        curves = AS_IN_THE_PAPER | {list(AS_IN_THE_PAPER)[arm]: success}
-        verdicts = [claim.holds for claim in claims.maze_claims(rows_of(curves, "success"))]
-        assert verdicts == [i not in failing for i in range(8)]
+    def test_each_maze_claim_fails_on_its_own(self, slugs, success, failing):
+        verdicts = [claim.verdict for claim in maze_verdicts(dict.fromkeys(slugs, success))]
+        assert verdicts == ["differs" if i in failing else "holds" for i in range(8)]
+        for slug in slugs[1:]:  # at one size of the bias alone
+            found = [claim.row() for claim in maze_verdicts({slug: success})]
+            assert select(found, "holds") == [i not in failing for i in range(8)]
+            assert select(found, "verdict", holds=False) == ["depends on c and λ"] * len(failing)
+
+    def test_an_interval_counts_the_mazes_and_the_seeds(self):
+        coin = np.arange(100) % 2 - 0.5
+        assert effects.mean(coin[None]) == pytest.approx((0, -1.645 * 0.05, 1.645 * 0.05))
+        assert effects.mean(np.array([coin] * 4)).high == pytest.approx(1.645 * 0.025)
+        assert effects.mean(coin + [[0], [1], [2]]).high == pytest.approx(1 + 2.920 / math.sqrt(3))
+        assert effects.share(0.9 * (coin[None] + 1), coin[None] + 1) == pytest.approx((0.9, 0.9, 0.9))
 
     def test_the_share_of_moves(self):
         assert claims.generator(np.array([0] * 97 + [2] * 3)).holds
@@ -3163,6 +3245,15 @@ class TestDocs:
             absent.append("torch")
         code = f"import sys; sys.modules |= dict.fromkeys({absent}); from {module} import *; print({check})"
         assert python(code).strip() == "True"
+
+    def test_the_experiments_import_each_other_one_way(self):
+        imports = {}
+        for path in ROOT.glob("experiments/*.py"):
+            nodes = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)]
+            imports[path.stem] = {node.module.removeprefix("experiments.") for node in nodes}
+            imports[path.stem] |= {name.name for node in nodes if node.module == "experiments" for name in node.names}
+        order = list(graphlib.TopologicalSorter(imports).static_order())  # it raises on a cycle
+        assert order.index("rows") < order.index("tables") < order.index("mazes")
 
     def test_the_root_and_the_package_hold_the_same_modules(self):
         listed = re.search(r"py-modules = \[(.*?)\]", (ROOT / "pyproject.toml").read_text("utf-8"), re.DOTALL)[1]

@@ -23,10 +23,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import report
-from experiments import configs, folders, output
+from experiments import configs, folders, idle_flags, output
 from report import InputError
 
-# ---- The commands ----
+# The commands
 
 
 def _maze(args: Namespace) -> None:
@@ -36,7 +36,7 @@ def _maze(args: Namespace) -> None:
     maze --protocol prob --calibrate conv --preset faithful                the same on the paper's GPT
     maze --protocol prob action --calibrate self conv --anchoring 0 0.5    Figures 4 and 5
 
-    Trained rounds are kept in --out, so another bias needs no training, and a stopped run goes on.
+    Trained rounds are saved in --out, so another bias needs no training, and a stopped run goes on.
     """
     from experiments import mazes
 
@@ -67,7 +67,7 @@ def _llm(args: Namespace) -> None:
     llm --model MODEL --base-url URL --protocol prob --calibrate conv rare --dry-run
     llm --model ALICE BOB --base-url URL --protocol prob action solo      two unlike models
 
-    The key is read from OPENAI_API_KEY. Replies are kept in --out, and never asked for twice.
+    The key is read from OPENAI_API_KEY. Replies are cached in --out, so a stopped run goes on.
     """
     import calibrate
     import llm
@@ -131,8 +131,7 @@ def _claims(args: Namespace) -> None:
     shared = ["--seed", *map(str, args.seed), "--protocol", "prob", "action", f"--preset={args.preset}"]
     shared += [f"--device={args.device}", f"--out={args.out}", f"--models={args.models}"]
     parity_args = _parse(["parity", *shared, "--model", "gpt"])
-    maze_arms = ["--calibrate", "self", "conv", "--anchoring", "0", "0.5", "--calibrator", args.calibrator]
-    maze_args = _parse(["maze", *shared, *maze_arms])
+    maze_args = _parse(["maze", *shared, f"--calibrator={args.calibrator}"])
     _experiment(args, lambda args: claims.run(parity_args, maze_args), claims.describe)
 
 
@@ -167,13 +166,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
     try:
         args = _parse(argv)
+        for warning in idle_flags.warnings(args, sys.argv[1:] if argv is None else argv):
+            output.say(warning)
         command, _ = _COMMANDS[args.command]
         command(args)
     except (InputError, OSError, MemoryError) as error:
         print(f"error: {report.printable(_explained(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("Stopped. The same command goes on from what was kept.", file=sys.stderr)
+        print("Stopped. The same command goes on from what was saved.", file=sys.stderr)
         return 130
     except SystemExit as stop:
         return int(stop.code or 0)
@@ -191,7 +192,7 @@ def load_agents(folder: str | Path, protocol: str = "prob", device: str = "auto"
     return maze_networks.learner(run, run.seed[0]).load(protocol, run.rounds)
 
 
-# ---- The flags ----
+# The flags
 
 
 class _Default:
@@ -363,7 +364,8 @@ def _calibrate_flags(add: Any) -> None:
 
 def _show_flags(add: Any) -> None:
     add("--maze", type=_int(1, math.inf), help="which scored maze, from 1")
-    add("--step", type=_int(1, math.inf), help="which move of its solution, from 1; by default the most telling")
+    add("--step", type=_int(1, math.inf),
+        help="which move of its solution, from 1; by default the one that the talk changes most")
     add("--case", choices=["any", "gap", "rescue"], default="any",
         help="find a step where probabilities beat actions (gap), or calibration helps (rescue)")
     add("--test-mazes", metavar="FILE", default="", help="play the mazes in this file")
@@ -432,13 +434,13 @@ def _device_flag(add: Any) -> None:
 
 def _models_flag(add: Any) -> None:
     add("--models", metavar="DIR", default="",
-        help="the folder of kept models; by default OUT/models, and maze's for a sweep without --out")
+        help="the folder of saved models; by default OUT/models, and maze's for a sweep without --out")
 
 
 def _run_flags(add: Any, out: str, presets: list[str]) -> None:
     add("--preset", choices=presets, default="laptop", help="a set of defaults, shown beside each flag that it changes")
     add("--seed", nargs="+", type=_int(0, 2**31), default=[0], help="of all the randomness; several give means")
-    add("--out", metavar="DIR", default=_Default(out), help="the folder for results, and all that is kept between runs")
+    add("--out", metavar="DIR", default=_Default(out), help="the folder for results, models and replies")
 # fmt: on
 
 
@@ -455,7 +457,7 @@ _COMMANDS = {
 }
 
 
-# ---- Parsing and checking ----
+# Parsing and checking
 
 
 def _parse(argv: Sequence[str] | None) -> Namespace:
@@ -592,7 +594,7 @@ def _shown(value: Any) -> str:
     return " ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-# ---- Flags in results.json, devices and errors ----
+# Flags in results.json, devices and errors
 
 
 def _stored_flags(folder: str, commands: Sequence[str], device: str) -> Namespace:

@@ -74,19 +74,19 @@ def read(path: str | Path, *, group: str | None = None, skip_bad_rows: bool = Fa
             count = f"{bad.sum():,} of {len(bad):,} rows {'is' if bad.sum() == 1 else 'are'} bad"
             way_out = "Mend them, or leave them out with skip_bad_rows=True"
             raise FileError(f"{count}. The first is {_first_fault(messages)}. {way_out}")
-        kept = ~bad & ~later
-        if not kept.any():
+        valid = ~bad & ~later
+        if not valid.any():
             raise FileError(f"no row is left without the bad ones. The first is {_first_fault(messages)}")
 
-        conversation = _renumbered(messages.conversation[kept])
-        groups = _groups(messages, kept, group_column, asked_for=group is not None)
+        conversation = _renumbered(messages.conversation[valid])
+        groups = _groups(messages, valid, group_column, asked_for=group is not None)
     return Transcript(
         actions=actions,
-        p=messages.p[kept],
-        label=messages.label[kept],
+        p=messages.p[valid],
+        label=messages.label[valid],
         conversation=conversation,
-        round=messages.round[kept],
-        line=messages.line[kept],
+        round=messages.round[valid],
+        line=messages.line[valid],
         group=conversation if groups is None else groups,
         group_column="" if groups is None else group_column,
         bad_rows=int(bad.sum()),
@@ -216,14 +216,14 @@ def _first_fault(messages: _Messages) -> str:
     return min(faults, key=lambda fault: fault[0])[1]
 
 
-def _groups(messages: _Messages, kept: np.ndarray, column: str, asked_for: bool) -> np.ndarray | None:
-    """The kept rows' groups, numbered from 0, or None if the file has none. Later rounds may leave the cell empty."""
-    group = messages.group[kept]
-    first_row = np.arange(len(group)) - (messages.round[kept] - 1)  # of each row's conversation
+def _groups(messages: _Messages, valid: np.ndarray, column: str, asked_for: bool) -> np.ndarray | None:
+    """The valid rows' groups, numbered from 0, or None if the file has none. Later rounds may leave the cell empty."""
+    group = messages.group[valid]
+    first_row = np.arange(len(group)) - (messages.round[valid] - 1)  # of each row's conversation
     changed = (group != 0) & (group != group[first_row])
     if changed.any() and asked_for:
         raise FileError(
-            f"line {messages.line[kept][changed].min()}, column {_shortened(column)}: it is not the same as in "
+            f"line {messages.line[valid][changed].min()}, column {_shortened(column)}: it is not the same as in "
             "round 1: group by a column that has one value for each conversation"
         )
     if changed.any() or not group.any():  # a column that happens to be called "group" may mean something else
@@ -515,13 +515,13 @@ def rewrite(source: str | Path, target: str | Path, transcript: Transcript, p: n
     """Copy the rows that `transcript` was read from, with new probabilities. The old ones go to raw_p_<action>."""
     if Path(target).exists() and Path(target).samefile(source):
         raise FileError(f"{target} is the input file, which is never overwritten: write to another place")
-    kept_lines = set(transcript.line.tolist())
+    valid_lines = set(transcript.line.tolist())
 
     def old_rows() -> Iterator[dict[str, Any]]:
         with _opened(source) as file:
             _, rows = _table(file)
             for line, cells, _ in rows:
-                if line in kept_lines:
+                if line in valid_lines:
                     yield cells
 
     header = list(dict.fromkeys(chain.from_iterable(old_rows())))  # in JSON Lines, any row may bring a new column

@@ -1,4 +1,4 @@
-"""The synthetic tables of docs/calibration.md: the calibrators beside their peers, their safety, and the bias estimate.
+"""The synthetic tables of docs/benchmarks.md: the calibrators beside their peers, their safety, and the bias estimate.
 
 pip install probmetrics numba scikit-learn    # for the table of peers only
 python -m bench.calibrators

@@ -1,4 +1,4 @@
-"""The calibrators beside their peers on real forecasts, and each model's c and λ. docs/calibration.md has the sources.
+"""The calibrators beside their peers on real forecasts, and each model's c and λ. docs/benchmarks.md has the sources.
 
 pip install probmetrics numba scikit-learn
 python -m bench.real_forecasts FILE.csv ...    # transcripts with the columns question_id and model

@@ -1,7 +1,8 @@
-"""The tables of docs/speed.md: the two networks side by side on this CPU, and what each part of ours buys.
+"""The speed tables of docs/speed.md: what each part buys, for the paper's GPT and for our grid network.
 
-    python -m bench.speed
-    python -m bench.speed --parts
+    python -m bench.speed           the two networks' rates, with and without our threads
+    python -m bench.speed --gpt     the GPT's training, less one part at a time
+    python -m bench.speed --parts   the grid network, less one part at a time
 
 Scores come from validation mazes, which no experiment uses.
 """
@@ -18,13 +19,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 import collabgap
 import gpt
 import maze
 import train
-from experiments import maze_networks, tables
+from experiments import cores, maze_networks, training
 from experiments.maze_sets import MazeSource
 
 SEEDS = (100, 101)
@@ -34,14 +34,11 @@ def flags(line: str) -> Namespace:
     return train._parse(["maze", "--device", "cpu", *line.split()])
 
 
-def seconds(work: Callable[[], object], at_least: float = 3) -> float:
+def seconds(work: Callable[[], object], calls: int = 1) -> float:
     """The mean time of one call."""
-    work()  # the first call pays for setting up
     start = time.perf_counter()
-    calls = 0
-    while time.perf_counter() - start < at_least:
+    for _ in range(calls):
         work()
-        calls += 1
     return (time.perf_counter() - start) / calls
 
 
@@ -60,37 +57,69 @@ def trained(line: str, seed: int, architecture: Any = None) -> tuple[float, floa
     return maze.success(forecast, validation.steps).mean(), took
 
 
-def one_step(args: Namespace) -> tuple[float, float, float]:
-    """The seconds, floating-point operations and moves of one training step, in a round that hears a message."""
+def rates(preset: str) -> np.ndarray:
+    """Milliseconds for a training step and for 1,000 forecasts, each with torch's threads and with ours."""
+    args = flags(f"--preset {preset}")
     learner = maze_networks.learner(args, SEEDS[0])
-    pool = MazeSource(args.size, args.wall_density, args.agents, SEEDS[0]).draw("train", 1000)
-    inputs, rows = learner.encode(pool.views[0], maze_networks.uniform(pool.views[0]))
-    target = torch.from_numpy(pool.steps.move[rows])
-    examples = gpt.Examples(tuple(map(torch.from_numpy, inputs)), target, torch.from_numpy(rows >= 0).float())
-    trainer = gpt.Trainer(learner.architecture(learner.config), examples, replace(learner.plan, steps=10_000))
-    with FlopCounterMode(display=False) as counter:
-        trainer.step()
-    moves = args.batch * len(pool.steps.move) / len(rows)
-    return seconds(trainer.step), counter.get_total_flops(), moves
+    [view, _], moves = MazeSource(args.size, args.wall_density, args.agents, SEEDS[0]).training_set(4000, 0)
+    inputs, rows = learner.encode(view, maze_networks.uniform(view))
+    inputs = tuple(x[:4096] for x in inputs)
+    rows = rows[:4096]
+    weight = torch.from_numpy(rows >= 0).float()
+    examples = gpt.Examples(tuple(map(torch.from_numpy, inputs)), torch.from_numpy(moves[rows]), weight)
+    model = learner.architecture(learner.config)
+    trainer = training.TunedTrainer(model, examples, learner.plan, learner.tuning)
+    thousands = weight.sum().item() / 1000
+
+    def measure() -> list[float]:
+        times = [seconds(trainer.step, 20)]
+        with trainer.sharing_cores():
+            times.append(seconds(trainer.step, 20))
+        times.append(seconds(lambda: model.forecast(*inputs)) / thousands)
+        times.append(seconds(lambda: cores.forecast(model, inputs)) / thousands)
+        return times
+
+    return 1000 * np.median([measure() for _ in range(9)], 0)  # in turn, since a shared machine's speed drifts
 
 
-def networks(budget: float = 20) -> None:
-    """Each network at the presets that were tuned for it, with the same time for a round."""
-    print(f"Mazes generated a second: {50_000 / seconds(lambda: maze.generate(50_000, rng=0)):,.0f}")
-    square = torch.randn(2048, 2048)
-    peak = 2 * 2048**3 / seconds(lambda: square @ square)
-    print(f"float32 matrix multiply: {peak / 1e9:.0f} GFLOP/s on {torch.get_num_threads()} threads\n")
-    print(
-        f"| Network | Preset | Moves trained a second | Share of that rate | Steps in {budget:g} s | Round-2 success |"
-    )
-    print("|---" * 6 + "|")
-    for preset in ("laptop", "best", "faithful"):
-        args = flags(f"--preset {preset}")
-        step, operations, moves = one_step(args)
-        steps = round(budget / step)
-        success, _ = trained(f"--preset {preset} --rounds 2 --steps {steps}", SEEDS[0])
-        speed = f"{moves / step:,.0f} | {operations / step / peak:.0%} | {steps:,}"
-        print(f"| {tables.NETWORKS[args.encoding]} | `{preset}` | {speed} | {success:.3f} |", flush=True)
+def networks() -> None:
+    print("| Preset | A step, ms | … on our threads | 1,000 forecasts, ms | … on our threads |\n" + "|---" * 5 + "|")
+    for preset in "faithful", "laptop":
+        print(f"| `{preset}` | {' | '.join(f'{ms:.1f}' for ms in rates(preset))} |", flush=True)
+
+
+# The GPT's training, less one part at a time
+
+
+def gpt_parts(steps: int = 1500) -> None:
+    """Round 2 alone, at about half the budget. All rows hear the same round 1."""
+    without = {
+        "nothing": "",
+        "the narrow MLP": "--expansion 2",
+        "fewer easy examples": "--easy-chance 0.05",
+        "clipping": "--max-gradient 0",
+        "weight decay": "--weight-decay 0",
+        "faster positions": "--position-rate 1",
+        "the last four together": "--easy-chance 0.05 --max-gradient 0 --weight-decay 0 --position-rate 1",
+    }
+    source = MazeSource(6, 0.3, 2, SEEDS[0])
+    validation = source.draw("validation", 4000)
+    views, moves = source.training_set(steps * 64 // 10, 1)
+    print("| Without | Flag | Round-2 log loss, by seed | Success |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        base = f"--preset faithful --models {folder}"
+        [first] = maze_networks.learner(flags(base), SEEDS[0]).train(source.training_set, "prob", rounds=1)
+        _, heard = first(views[0], None)
+        _, heard_in_validation = first(validation.views[0], None)
+        for name, more_flags in without.items():
+            forecasts = []
+            for seed in SEEDS:
+                learner = maze_networks.learner(flags(f"{base} --steps {steps} {more_flags}"), seed)
+                second = learner._fit_function(moves, "prob", rounds=1)(views[1], heard)
+                forecasts.append(second(validation.views[1], heard_in_validation)[0])
+            losses = [collabgap.scores(p, validation.steps.move)["log_loss"].mean() for p in forecasts]
+            success = validation.success(np.array(forecasts)).mean()
+            print(f"| {name} | {more_flags} | {losses[0]:.4f}, {losses[1]:.4f} | {success:.3f} |", flush=True)
 
 
 # The grid network, less one part at a time
@@ -143,7 +172,11 @@ def parts() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", action="store_true", help="leave out one part of the grid network at a time")
-    if parser.parse_args().parts:
+    parser.add_argument("--gpt", action="store_true", help="leave out one part of the GPT's training at a time")
+    chosen = parser.parse_args()
+    if chosen.parts:
         parts()
+    elif chosen.gpt:
+        gpt_parts()
     else:
         networks()

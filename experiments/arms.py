@@ -13,6 +13,7 @@ import calibrate
 import collabgap
 
 PROTOCOL_NAMES = {"prob": "probabilities", "action": "actions", "full": "full response"}
+REPAIRED = {"self": "self-calibrated", "conv": "conversation-calibrated", "rare": "the rare-action rule"}
 PAPER_CALIBRATOR = ("paper", "plain")  # --calibrator has two words for the paper's MLP
 
 
@@ -73,6 +74,17 @@ class Arm:
         if self.calibrate != "none":
             name += f" + {self.calibrate}"
         return name
+
+    @property
+    def in_words(self) -> str:
+        """For legends: biased, then conversation-calibrated."""
+        words = str(self.honest)
+        if self.biased or self.round_to:
+            words = "biased" if self.biased else "rounded"
+            words = f"oracle: {words}" if self.model == "oracle" else words
+        if self.calibrate != "none":
+            words += f", then {REPAIRED[self.calibrate]}"
+        return words
 
     def __str__(self) -> str:
         return f"oracle: {self.name}" if self.model == "oracle" else self.name

@@ -187,7 +187,7 @@ def describe(args: Namespace, results: dict[str, Any]) -> str:
     return "\n".join([*lines, tables.summary(results["rows"], won_back=[])])
 
 
-# ---- Ours: the flags, and paying for nothing twice ----
+# Ours: the flags, and paying for nothing twice
 
 
 def arms(args: Namespace) -> list[Arm]:

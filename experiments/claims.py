@@ -3,55 +3,75 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import maze
 import parity
-from experiments import chained_parity, mazes, rows, tables, theorems
+from experiments import chained_parity, maze_claims, maze_networks, mazes, rows, tables, theorems
 from experiments.arms import PAPER_CALIBRATOR, Arm
+from experiments.maze_claims import Success
 from experiments.randomness import stream
 from experiments.rows import Row
+from experiments.verdicts import DEPENDS, Claim, listed
 
 EXACT = 1e-12
 REBUILT = "only confirms a formula that we rebuilt from these results"
 
 
-class Claim(NamedTuple):
-    place: str
-    says: str
-    measured: str
-    holds: bool | np.bool
-    caveat: str = ""
-
-
 def run(parity_args: Namespace, maze_args: Namespace) -> dict[str, Any]:
-    groups = {
-        "Exact theorems": [*warm_up(), *chained_parity_theorems(), *repair_theorems(), *snapping_theorems()],
-        "Trained parity": resting_on(parity_departures(parity_args), figure_3(chained_parity.run(parity_args)["rows"])),
-        "Trained mazes": [
-            generator(maze.solve(maze.generate(20_000, rng=stream(maze_args.seed[0], "statistics"))).move),
-            *resting_on(maze_departures(maze_args), maze_claims(mazes.run(maze_args)["rows"])),
-        ],
-    }
-    found = []
-    for group, claims in groups.items():
-        found += [claim._asdict() | {"holds": bool(claim.holds), "group": group} for claim in claims]
-    return {"rows": found}
+    moves = maze.solve(maze.generate(20_000, rng=stream(maze_args.seed[0], "statistics"))).move
+    theorem_claims = [*warm_up(), *chained_parity_theorems(), *repair_theorems(), *snapping_theorems()]
+    parity_claims = resting_on(parity_departures(parity_args), figure_3(chained_parity.run(parity_args)["rows"]))
+    found = [claim.row() | {"group": "Exact theorems"} for claim in theorem_claims]
+    found += [claim.row() | {"group": "Trained parity"} for claim in parity_claims]
+    found.append(generator(moves).row() | {"group": "Trained mazes"})
+
+    maze_rows, by_argmax, by_sampling = play_mazes(maze_args)
+    judged = resting_on(maze_departures(maze_args), maze_claims.claims(by_argmax))
+    for claim, if_sampled in zip(judged, maze_claims.claims(by_sampling), strict=True):
+        sampled = {"verdict_sampled": if_sampled.verdict, "measured_sampled": if_sampled.measured}
+        found.append(claim.row() | sampled | {"group": "Trained mazes"})
+    return {"rows": found, "maze_rows": maze_rows}
+
+
+def play_mazes(args: Namespace) -> tuple[list[Row], Success, Success]:
+    """The arms' rows, and each maze's success: with moves taken by the argmax, and with moves sampled."""
+    by_argmax = defaultdict(list)
+    by_sampling = defaultdict(list)
+
+    def play(seed: int) -> dict[str, Any]:
+        test = mazes.test_set(args, seed)
+        played = mazes.play(args, seed, maze_claims.ARMS, test, maze_networks.learner(args, seed))
+        for arm, forecasts in played.items():
+            by_argmax[arm].append([test.success(forecast) for forecast in forecasts])
+            by_sampling[arm].append([test.success_sampled(forecast) for forecast in forecasts])
+        return {"rows": rows.score(played, test, sampled=True)}
+
+    def by_round(success: dict[Arm, list[Any]]) -> Success:
+        return {arm: np.stack(seeds, axis=1) for arm, seeds in success.items()}  # (rounds, seeds, mazes)
+
+    return rows.over_seeds(args.seed, play)["rows"], by_round(by_argmax), by_round(by_sampling)
 
 
 def describe(args: Namespace, results: dict[str, Any]) -> str:
     caveats = list(dict.fromkeys(row["caveat"] for row in results["rows"] if row["caveat"]))
-    lines = [f"Preset {args.preset}, {tables.seeds(args.seed)}."]
+    lines = [f"Preset {args.preset}, {tables.seeds(args.seed)}. Brackets are 90% intervals, paired by maze."]
     for group in dict.fromkeys(row["group"] for row in results["rows"]):
         claims = [row for row in results["rows"] if row["group"] == group]
-        lines += ["", f"{group}: {sum(row['holds'] for row in claims)} of {len(claims)} hold."]
+        count = Counter(row["verdict"] for row in claims)
+        others = f", {count['differs']} differ" * bool(count["differs"])
+        others += f", {count[DEPENDS]} depend on c and λ" * bool(count[DEPENDS])
+        lines += ["", f"{group}: {count['holds']} of {len(claims)} hold{others}."]
         for row in claims:
-            verdict = "holds  " if row["holds"] else "DIFFERS"
+            verdict = row["verdict"].replace("differs", "DIFFERS")
             mark = f"[{caveats.index(row['caveat']) + 1}]" if row["caveat"] else "   "
-            lines.append(f"{verdict} {mark} {row['place']}: {row['says']}. Measured: {row['measured']}.")
+            lines.append(f"{verdict:<7} {mark} {row['place']}: {row['says']}. Measured: {row['measured']}.")
+            if row.get("verdict_sampled", row["verdict"]) != row["verdict"]:
+                lines.append(f"{'':<12}With moves sampled from the forecast, the verdict is: {row['verdict_sampled']}.")
     return "\n".join([*lines, "", *(f"[{i}] The check {caveat}." for i, caveat in enumerate(caveats, 1))])
 
 
@@ -166,39 +186,6 @@ def generator(moves: np.ndarray) -> Claim:
     return Claim("§5.1", "about 97% of the correct moves are down or right", f"{share:.1%}", abs(share - 0.97) < 0.015)
 
 
-def maze_claims(found: list[Row]) -> Iterator[Claim]:
-    success = {arm: curve(rounds, "success") for arm, rounds in rows.curves(found).items()}
-    honest = success[Arm("gpt", "prob")]
-    action = success[Arm("gpt", "action")]
-    # A change counts only beyond the half-width of one seed's interval for the honest arm.
-    low, high = [row["success_ci"] for row in found if Arm.of(row) == Arm("gpt", "prob")][-1]
-    noise = (high - low) / 2
-
-    says = "with probabilities, success rises in every round"
-    yield Claim("§5.1", says, f"{listed(honest)}, each ± {noise:.3f}", (np.diff(honest) > noise).all())
-    stalls = (np.abs(action[2:] - action[1]) < 2 * noise).all()
-    yield Claim("§5.1", "with actions it stalls after round 2", listed(action), stalls)
-    gap = (honest - action)[1:]
-    yield Claim("§5.1", "probabilities beat actions from round 2 on", f"by {listed(gap)}", (gap > 2 * noise).all())
-
-    def won_back(anchoring: float, repair: str) -> float:
-        biased = success[Arm("gpt", "prob", 0.3, anchoring)][-1]
-        repaired = success[Arm("gpt", "prob", 0.3, anchoring, calibrate=repair)][-1]
-        loss = honest[-1] - biased
-        return (repaired - biased) / loss if loss > rows.LEAST_LOSS else np.nan
-
-    for anchoring, bias in [(0, "c = 0.3 alone"), (0.5, "c = 0.3 and λ = 0.5")]:
-        biased = success[Arm("gpt", "prob", 0.3, anchoring)]
-        gets_worse = (np.diff(biased) < noise).all() and biased[-1] < biased[0] - noise
-        yield Claim("Figures 4, 5", f"with {bias}, success gets worse over the rounds", listed(biased), gets_worse)
-        share = won_back(anchoring, "self")
-        says = f"with {bias}, self-calibration wins back a part of the loss (5% to 95%)"
-        yield Claim("Figures 4, 5", says, percent(share), 0.05 < share < 0.95)
-    share = won_back(0.5, "conv")
-    says = "with both biases, conversation calibration wins back nearly all (95% or more)"
-    yield Claim("Figures 4, 5", says, percent(share), share >= 0.95)
-
-
 def maze_departures(args: Namespace) -> list[str]:
     departures = ["our bias formula and values of c and λ"]
     if args.encoding != "text":
@@ -216,11 +203,3 @@ def resting_on(departures: Sequence[str], claims: Iterator[Claim]) -> list[Claim
 
 def curve(rounds: list[Row], key: str) -> np.ndarray:
     return np.array([row[key] for row in rounds])
-
-
-def listed(values: np.ndarray, form: str = ".3f") -> str:
-    return ", ".join(f"{value:{form}}" for value in values)
-
-
-def percent(share: float) -> str:
-    return "the bias lost nothing" if np.isnan(share) else f"{share:.0%}"

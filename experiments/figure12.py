@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 import maze
+from experiments.conversation import Conversation
 from experiments.figures import COLOURS, plain
-
-if TYPE_CHECKING:
-    from experiments.one_conversation import Conversation
 
 CELL_COLOURS = ListedColormap(["white", "0.15", "0.8", "white", "white"])  # in the order of maze.SYMBOLS
 MOST_ARMS = 8  # a sweep has dozens
@@ -33,7 +32,8 @@ def draw(conversation: Conversation, path: Path) -> None:
         draw_view(axes, view)
         axes.set_title(name, fontsize=10)
     for row, (arm, forecasts) in zip(bottom, arms, strict=True):
-        row.supylabel(plain(str(arm).replace(" + ", "\n+ ") + "\n" * (arm.calibrate == "none")), fontsize=9)
+        label = "\n".join([*textwrap.wrap(arm.in_words, 24), "", ""][:3])  # three lines each, so that the rows align
+        row.supylabel(plain(label), fontsize=9)
         for k, axes in enumerate(row.subplots(1, rounds, sharey=True, squeeze=False)[0]):
             if k < len(forecasts):
                 draw_forecast(axes, forecasts[k], conversation.move)

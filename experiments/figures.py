@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from experiments import folders, tables
-from experiments.arms import Arm, calibrator_title
+from experiments.arms import REPAIRED, Arm, calibrator_title
 from experiments.rows import Row, curves, spread
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers
@@ -28,7 +28,21 @@ COLOURS = {
     "saved": "#009E73",
     "rare": "#8C6D31",
 }
-MARKERS = {"none": "o", "self": "s", "conv": "D", "rare": "^"}
+# Curves may lie on top of each other, so each kind also has a line and a marker of its own. Repairs are small and
+# broken, so that the honest curve's large open circles show around them.
+LOOKS: dict[str, dict[str, Any]] = {
+    "prob": {"linestyle": "-", "marker": "o", "markersize": 11, "markerfacecolor": "none"},
+    "action": {"linestyle": "-.", "marker": "^", "markersize": 8, "markerfacecolor": "none"},
+    "sampled": {"linestyle": (0, (6, 2)), "marker": "p", "markersize": 9, "markerfacecolor": "none"},
+    "history": {"linestyle": (0, (6, 2)), "marker": "+", "markersize": 9},
+    "full": {"linestyle": (0, (3, 1, 1, 1, 1, 1)), "marker": "v", "markersize": 7},
+    "solo": {"linestyle": "none", "marker": "*", "markersize": 10},
+    "distorted": {"linestyle": (0, (8, 2)), "marker": "x", "markersize": 8},
+    "self": {"linestyle": (0, (1, 2)), "marker": "s", "markersize": 6, "markerfacecolor": "none"},
+    "conv": {"linestyle": (0, (4, 4)), "marker": "D", "markersize": 3.5},
+    "rare": {"linestyle": (0, (2, 4)), "marker": "1", "markersize": 10},
+}
+LOGGED = {"none": "as logged", "saved": "calibrated"}  # the calibrate command's other rows
 
 Curves = dict[Arm, list[Row]]
 
@@ -70,6 +84,7 @@ def parity(figure: Figure, rows: list[Row], config: dict[str, Any]) -> None:
         if theory:
             axes.plot(list(theory), list(theory.values()), color="0.85", linewidth=9, label="Theorem 3.2")
         draw_curves(axes, arms, "excess_loss")
+        axes.set_title(next((f"Bias: {arm.uncalibrated.name}" for arm in arms if arm.biased), ""))
         axes.set_yscale("symlog", linthresh=smallest)
         axes.set(ylim=0, ylabel="squared loss above the Bayes risk")
         axes.legend(frameon=False, fontsize=9, loc="lower left")
@@ -87,11 +102,11 @@ def mazes(figure: Figure, rows: list[Row], config: dict[str, Any]) -> None:
         draw_success(axes, arms, spread(rows))
         arm = max(arms, key=lambda arm: arm.uncalibrated != arm.honest)
         if arm.biased and arm.anchoring:
-            axes.set_title("Figure 5: confidence and anchoring bias")
+            axes.set_title(f"Figure 5: confidence and anchoring bias ({arm.uncalibrated})", fontsize=11)
         elif arm.biased:
-            axes.set_title("Figure 4: confidence bias alone")
+            axes.set_title(f"Figure 4: confidence bias alone ({arm.uncalibrated})", fontsize=11)
         else:
-            axes.set_title("Rounded messages" if arm.round_to else "§5.1: honest messages")
+            axes.set_title(f"Messages {arm.uncalibrated}" if arm.round_to else "§5.1: honest messages", fontsize=11)
 
 
 def chat(figure: Figure, rows: list[Row], config: dict[str, Any]) -> None:
@@ -134,20 +149,18 @@ def panels(figure: Figure, rows: list[Row]) -> list[tuple[Any, Curves]]:
 def draw_success(axes: Any, arms: Curves, bars: str) -> None:
     draw_curves(axes, arms, "success")
     axes.set(ylim=(-0.02, 1.02), ylabel=f"mazes solved (bars: {bars})")
-    axes.legend(frameon=False, fontsize=9, loc="upper center", bbox_to_anchor=(0.5, -0.13), ncols=3)
+    axes.legend(frameon=False, fontsize=9, loc="upper center", bbox_to_anchor=(0.5, -0.13), ncols=2, handlelength=4)
 
 
 def draw_curves(axes: Any, arms: Curves, key: str) -> None:
-    """Each curve is moved a little sideways, so that a perfect repair does not hide the honest curve."""
-    shifts = (np.arange(len(arms)) - (len(arms) - 1) / 2) * min(0.07, 0.5 / len(arms))
-    for shift, (arm, curve) in zip(shifts, arms.items(), strict=True):
-        draw_curve(axes, [row["round"] + shift for row in curve], curve, key, style(arm))
+    for arm, curve in arms.items():
+        draw_curve(axes, [row["round"] for row in curve], curve, key, style(arm))
     axes.set_xlabel("round")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
 def draw_curve(axes: Any, x: list[float], rows: list[Row], key: str, look: dict[str, Any]) -> None:
-    axes.plot(x, [row[key] for row in rows], markersize=5, **look)
+    axes.plot(x, [row[key] for row in rows], **look)
     if f"{key}_ci" in rows[0]:
         low, high = np.transpose([row[f"{key}_ci"] for row in rows])
         axes.vlines(x, low, high, color=look["color"])
@@ -157,13 +170,14 @@ def draw_curve(axes: Any, x: list[float], rows: list[Row], key: str, look: dict[
 
 def style(arm: Arm) -> dict[str, Any]:
     kind = arm.protocol if arm == arm.honest else "distorted"
-    line: Any = "-"
-    if arm.calibrate != "none":  # dashes let the honest curve show through
+    if arm.calibrate != "none":
         kind = arm.calibrate
-        line = (0, (4, 4)) if arm.calibrate == "conv" else (0, (1, 3))
-    look = {"color": COLOURS[kind], "marker": MARKERS[arm.calibrate], "linestyle": line, "label": plain(str(arm))}
-    if arm.model == "oracle" or arm.protocol == "sampled" or arm.solo_of == "bob":
-        look |= {"markerfacecolor": "white", "linewidth": 0.8}
+    look = LOOKS[kind] | {"color": COLOURS[kind], "label": plain(arm.in_words)}
+    is_second_of_its_kind = (
+        arm.model == "oracle" or arm.solo_of == "bob" or (arm.protocol == "sampled" and kind != "sampled")
+    )
+    if is_second_of_its_kind:
+        look |= {"linewidth": 0.8, "markersize": 1.5 * LOOKS[kind]["markersize"], "markerfacecolor": "none"}
     return look
 
 
@@ -183,7 +197,8 @@ def sweep(figure: Figure, rows: list[Row], config: dict[str, Any]) -> None:
         axes.axhline(final[Arm("gpt", "prob")]["success"], color=COLOURS["prob"], linewidth=1, label="honest")
         for repair in dict.fromkeys(arm.calibrate for arm in arms):
             points = sorted((final[arm] for arm in arms if arm.calibrate == repair), key=lambda row: row[setting])
-            look = style(Arm("gpt", "prob", confidence=0.5, calibrate=repair)) | {"label": f"calibration: {repair}"}
+            look = style(Arm("gpt", "prob", confidence=0.5, calibrate=repair))
+            look["label"] = look["label"].replace("biased", "distorted")
             draw_curve(axes, [row[setting] for row in points], points, "success", look)
 
     for axes, anchoring in zip(all_axes, anchorings, strict=False):
@@ -216,8 +231,9 @@ def reliability(figure: Figure, rows: list[Row], config: dict[str, Any]) -> None
         for part, (label, look) in parts(row).items():
             if points := [point[:2] for point in row["reliability"][part] if point[2] >= 10]:
                 axes.plot(*np.transpose(points), label=label, **look)
-        title = str(Arm.of(row)) if "model" in row else f"calibration: {row['calibrate']}"
-        axes.set(title=plain(title), xlabel="reported probability", aspect="equal")
+        title = Arm.of(row).in_words if "model" in row else (REPAIRED | LOGGED)[row["calibrate"]]
+        axes.set_title(plain(title), fontsize=10)
+        axes.set(xlabel="reported probability", aspect="equal")
     all_axes[0].set_ylabel("how often the action was correct (bins of 10+)")
     handles = {label: line for axes in all_axes for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     if handles:

@@ -44,6 +44,11 @@ class Mazes:
         """Each maze's success, averaged over the rollouts' forecasts (rollouts, steps, 4)."""
         return np.mean([maze.success(forecast, self.steps) for forecast in rollouts], 0)
 
+    def success_sampled(self, rollouts: np.ndarray) -> np.ndarray:
+        """Each maze's expected success if its moves are sampled: the product of the right moves' probabilities."""
+        p_right = rollouts[:, np.arange(len(self.steps.move)), self.steps.move].astype(float)  # (rollouts, steps)
+        return np.multiply.reduceat(p_right, np.flatnonzero(self.moves_made == 0), axis=1).mean(0)
+
     def interval(self, values: np.ndarray) -> tuple[float, float]:
         """A 90% interval for the mean of a value for each maze. Mazes that share a deal are resampled together."""
         deal = np.arange(len(values)) % (self.deals or len(values))

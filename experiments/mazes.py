@@ -24,7 +24,7 @@ from experiments.rows import Played
 from maze import MOVES
 
 
-def play(args: Namespace, seed: int, test: Mazes, learner: Learner) -> Played:
+def play(args: Namespace, seed: int, arms: list[Arm], test: Mazes, learner: Learner) -> Played:
     """Every arm's conversations about every step of the test mazes."""
     mazes = MazeSource(args.size, args.wall_density, args.agents, seed)
     # A fresh network for each round, trained on the honest messages of the round before. Saved ones are reused.
@@ -33,7 +33,6 @@ def play(args: Namespace, seed: int, test: Mazes, learner: Learner) -> Played:
     calibration = mazes.draw("calibrate", args.n_calibrate)
 
     played: Played = {}
-    arms = trained_arms(args)
     with report.Progress("playing the arms", len(arms)) as progress:
         for arm in arms:
             speakers = distorted(agents[arm.protocol], arm)
@@ -82,7 +81,7 @@ def run_seed(args: Namespace, seed: int) -> dict[str, Any]:
                 write_transcript(draft, rows.messages(arm, forecasts[:, 0]), test)
     return {
         "mazes": len(test.walls),
-        "rows": rows.score(played, test),
+        "rows": rows.score(played, test, sampled=True),
         "differences": rows.differences(played, test),
         "won_back": rows.won_back(played, test),
     }
@@ -94,7 +93,8 @@ def play_all(args: Namespace, seed: int, test: Mazes, may_train: bool = True) ->
     if "oracle" in args.model:
         played |= maze_oracle.play(test, args.protocol, args.rounds, args.wall_density)
     if "gpt" in args.model:
-        played |= play(args, seed, test, replace(maze_networks.learner(args, seed), may_train=may_train))
+        learner = replace(maze_networks.learner(args, seed), may_train=may_train)
+        played |= play(args, seed, trained_arms(args), test, learner)
     return played
 
 

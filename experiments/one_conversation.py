@@ -1,10 +1,10 @@
-"""Figure 12: one conversation of a finished run, played again from its kept models or cached replies."""
+"""Figure 12: one conversation of a finished run, played again from its saved models or cached replies."""
 
 from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,26 +13,12 @@ import maze
 import report
 from experiments import chat_models, folders, mazes, output, tables
 from experiments.arms import Arm, calibrator_title
+from experiments.conversation import Conversation
 from experiments.maze_sets import Mazes
 from experiments.rows import Played
 from report import InputError
 
 AGENTS = ("Alice", "Bob", "Carol", "Dave")
-
-
-@dataclass(frozen=True)
-class Conversation:
-    """One step of one maze, in every arm."""
-
-    title: str
-    source: str  # who spoke, and which calibrator repaired them
-    names: list[str]  # of the agents
-    views: list[np.ndarray]  # each agent's, then the whole maze
-    move: int  # the correct one
-    forecasts: dict[Arm, np.ndarray]  # (rounds, 4)
-
-    def speaker(self, arm: Arm, k: int) -> str:
-        return f"{k + 1} {arm.solo_of.title() or self.names[k % len(self.names)]}"
 
 
 def show(args: Namespace, run: Namespace) -> None:
@@ -65,7 +51,7 @@ def show(args: Namespace, run: Namespace) -> None:
         candidates = candidates[test.steps.maze + skipped == number - 1]
     if args.step and args.step > len(candidates):
         raise InputError(f"--step {args.step} does not exist: this maze has {len(candidates)} moves")
-    step = candidates[args.step - 1] if args.step else most_telling(played, test, candidates, args.case)
+    step = candidates[args.step - 1] if args.step else clearest_step(played, test, candidates, args.case)
 
     conversation = Conversation(
         title=f"Maze {test.steps.maze[step] + skipped + 1}, move {test.moves_made[step] + 1}",
@@ -97,7 +83,7 @@ def source(run: Namespace) -> str:
     return text
 
 
-def most_telling(played: Played, test: Mazes, candidates: np.ndarray, case: str) -> int:
+def clearest_step(played: Played, test: Mazes, candidates: np.ndarray, case: str) -> int:
     """The step on which the conversation, or the case's better arm, makes the most difference."""
     moves = test.steps.move[candidates]
     belief = {arm: forecasts[:, 0, candidates, moves] for arm, forecasts in played.items()}  # P(correct), by round
@@ -109,9 +95,9 @@ def most_telling(played: Played, test: Mazes, candidates: np.ndarray, case: str)
         gain = belief[better][-1] - belief[worse][-1]  # NaN where either has no forecast
         better_is_right = played[better][-1, 0, candidates].argmax(1) == moves
         worse_is_wrong = played[worse][-1, 0, candidates].argmax(1) != moves
-        telling = better_is_right & worse_is_wrong & ~np.isnan(gain)
-        if telling.any():
-            return int(candidates[telling][gain[telling].argmax()])
+        is_example = better_is_right & worse_is_wrong & ~np.isnan(gain)
+        if is_example.any():
+            return int(candidates[is_example][gain[is_example].argmax()])
     raise InputError(f"no step here is right with {better} and wrong with {worse}: try more mazes, or --case any")
 
 

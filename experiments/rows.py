@@ -22,8 +22,11 @@ Played = dict[Arm, np.ndarray]  # each arm's forecasts (rounds, rollouts, steps,
 LEAST_LOSS = 0.02  # a share of a smaller loss in success would be mostly noise
 
 
-def score(played: Played, mazes: Mazes) -> list[Row]:
-    """Success on all mazes, and the losses on the steps that every arm reached in that round."""
+def score(played: Played, mazes: Mazes, sampled: bool = False) -> list[Row]:
+    """Success on all mazes, and the losses on the steps that every arm reached in that round.
+
+    `sampled` adds the success with sampled moves, which needs a forecast for every step.
+    """
     rows = []
     for arm, forecasts in played.items():
         for k, forecast in enumerate(forecasts):
@@ -35,6 +38,8 @@ def score(played: Played, mazes: Mazes) -> list[Row]:
                 "success_ci": mazes.interval(success),
                 "scored_steps": int(reached.sum()),
             }
+            if sampled:
+                row["success_sampled"] = mazes.success_sampled(forecast).mean()
             if reached.any():
                 labels = np.broadcast_to(mazes.steps.move, reached.shape)[reached]
                 previous = messages(arm, forecasts[k - 1][reached]) if k else None

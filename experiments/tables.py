@@ -42,7 +42,7 @@ def success_table(rows: list[Row]) -> str:
 
 
 def summary(rows: list[Row], won_back: list[Row]) -> str:
-    """The last round in one plain sentence: the honest arms, then the most telling of the others."""
+    """The last round in one plain sentence: the honest arms, then the one of the others that ranks first."""
     final = {arm: curve[-1] for arm, curve in curves(rows).items()}
     first = min(final, key=lambda arm: (arm.model == "oracle", arm.protocol != "prob"))
     solved = {arm: row["success"] for arm, row in final.items() if arm.model == first.model or arm.solo_of}
@@ -52,7 +52,7 @@ def summary(rows: list[Row], won_back: list[Row]) -> str:
         if arm == arm.honest and arm != first:
             text += f", {solved[arm]:.1%} with {arm.name}"
     if changed := [arm for arm in solved if arm != arm.honest]:
-        arm = max(changed, key=lambda arm: _interest(arm, solved))
+        arm = max(changed, key=lambda arm: _rank(arm, solved))
         text += _damage_and_repair(arm, solved, won_back)
     oracle = replace(first, model="oracle")
     if oracle != first and oracle in final:
@@ -60,7 +60,7 @@ def summary(rows: list[Row], won_back: list[Row]) -> str:
     return report.printable(text + ".")
 
 
-def _interest(arm: Arm, solved: dict[Arm, float]) -> tuple[bool, bool, bool, float]:
+def _rank(arm: Arm, solved: dict[Arm, float]) -> tuple[bool, bool, bool, float]:
     """Conversation calibration comes before other repairs, both biases before one, and more damage before less."""
     return arm.calibrate == "conv", arm.calibrate != "none", arm.anchoring != 0, -solved[arm.uncalibrated]
 

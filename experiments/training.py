@@ -50,6 +50,7 @@ class TunedTrainer(gpt.Trainer):
             return
         with cores.shared() as self.on_threads:
             yield
+        self.on_threads = None
 
     def _backward(self, rows: Tensor) -> Tensor:
         """The loss is a sum over rows, so each thread takes some rows, and their gradients are added."""
