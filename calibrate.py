@@ -744,17 +744,20 @@ def _labels(y: Any, p: np.ndarray, valid: np.ndarray, actions: list[str] | None)
         raise ValueError(f"y has shape {y.shape}: give one label for each of the {len(valid)} rows of p")
     labels = y[valid].tolist()
     d = p.shape[1]
-    by_position = _looked_up(labels, list(range(d)), (_meaning,))
-    by_name = _looked_up(labels, actions or [], (str, _folded, _meaning))
     kinds = set(map(type, labels))
+    by_name = _looked_up(labels, actions or [])
+    by_position = _looked_up(labels, list(range(d)))
+    if str in kinds:  # "1" may be a position, but "yes" is none
+        is_word = np.array([isinstance(label, str) and not label.strip().isdigit() for label in labels])
+        by_position[is_word] = -1
 
     if (by_name >= 0).all():
-        if not kinds & {str, bool} and (by_position >= 0).all() and (by_position != by_name).any():
+        are_numbers = str not in kinds and bool not in kinds
+        if are_numbers and (by_position >= 0).all() and (by_position != by_name).any():
             _doubt(p[valid], by_position, by_name, actions)
             return by_position
         return by_name
-    if str in kinds:  # names, and perhaps some positions among them
-        by_position = _looked_up(labels, list(range(d)), (_folded,))
+    if str in kinds:  # names, with some positions among them
         by_position = np.where(by_name >= 0, by_name, by_position)
     if (by_position < 0).any():
         row = by_position.argmin()
@@ -768,12 +771,15 @@ def _labels(y: Any, p: np.ndarray, valid: np.ndarray, actions: list[str] | None)
     return by_position
 
 
-def _looked_up(labels: list[Any], names: list[Any], spellings: Sequence[Callable[[Any], Any]]) -> np.ndarray:
-    """Each label's position among the names, or -1. The first spelling in which it matches one decides."""
-    position = dict.fromkeys(labels, -1)
-    for spell in reversed(spellings):
-        known = {spell(name): i for i, name in enumerate(names)}
-        position = {label: known.get(spell(label), i) for label, i in position.items()}
+def _looked_up(labels: list[Any], names: list[Any]) -> np.ndarray:
+    """Each label's position among the names, or -1. It is matched as it is, else in any case, else by its meaning."""
+    exact = {str(name): i for i, name in enumerate(names)}
+    folded = {_folded(name): i for i, name in enumerate(names)}
+    meant = {_meaning(stem): i for i, stem in enumerate(_stems(names))}  # prob_1 and prob_0 mean 1 and 0
+    position = {
+        label: exact.get(str(label), folded.get(_folded(label), meant.get(_meaning(label), -1)))
+        for label in dict.fromkeys(labels)
+    }
     return np.array([position[label] for label in labels])
 
 
@@ -781,7 +787,7 @@ def _meaning(name: Any) -> Any:
     """The number that a name stands for, if any: True, "yes", "1" and 1.0 all mean 1."""
     text = _folded(name)
     try:
-        return float({"true": 1, "yes": 1, "false": 0, "no": 0}.get(text, text))
+        return float({"true": 1, "yes": 1, "positive": 1, "false": 0, "no": 0, "negative": 0}.get(text, text))
     except ValueError:
         return text
 

@@ -259,7 +259,8 @@ def _out_of_fold_messages(
         forecast, message = speaker(_take(view, unseen), _take_message(received, unseen))
         _check_every_action_has_a_column(forecast, labels)
         messages.append(message)
-    place = fold.argsort(kind="stable").argsort()  # of each row, once the folds' messages are joined
+    rows_as_joined = fold.argsort(kind="stable")  # fold 0's rows, then fold 1's, and so on
+    place = rows_as_joined.argsort()  # the inverse: where each row stands among them
     return _take_message(_joined(messages), place)
 
 
@@ -300,6 +301,9 @@ def _joined(messages: Sequence[Any]) -> Any:
         return tuple(_joined(parts) for parts in zip(*messages, strict=True))
     if isinstance(messages[0], list):
         return [row for message in messages for row in message]
+    if hasattr(messages[0], "columns") and hasattr(messages[0], "iloc"):  # data frames stay data frames
+        index = np.concatenate([message.index for message in messages])
+        return type(messages[0])(np.concatenate(messages), index, messages[0].columns)
     return np.concatenate(messages)
 
 
@@ -323,11 +327,11 @@ def scores(forecast: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
     A label is the position of the correct action's column.
     A lost conversation gets the worst of each: an accuracy of 0, a squared loss of 2 and a log loss of 27.6.
     """
-    names = getattr(forecast, "columns", None)
+    table, given_labels = forecast, labels
     forecast = _distributions(forecast, "the forecast")
     labels = _action_numbers(labels, *forecast.shape)
-    if names is not None:
-        _check_names_agree(list(names), forecast, labels)
+    if hasattr(table, "columns"):
+        _check_table_agrees(table, given_labels, forecast, labels)
     if (forecast < -1e-6).any():  # as bias(clip=False) makes them
         warnings.warn("the forecast holds negative numbers: the log loss clips them to [0, 1]", stacklevel=2)
     lost = _lost(forecast)
@@ -420,13 +424,23 @@ def _checked_report(p: Any, previous: Any) -> tuple[np.ndarray, np.ndarray | Non
     return _distributions(p, "p"), _distributions(np.atleast_2d(previous), "the previous message")
 
 
-def _check_names_agree(names: list[Any], forecast: np.ndarray, labels: np.ndarray) -> None:
-    """Under the columns p_yes, p_no or p_1, p_0, the label 1 may mean the first. Refuse that, or warn of it."""
-    spelt = [str(name).casefold().rpartition("_")[2] for name in names]
-    spelt = [{"true": "1", "yes": "1", "false": "0", "no": "0"}.get(name, name) for name in spelt]
-    if not {str(label) for label in np.unique(labels)} <= set(spelt):
+def _check_table_agrees(table: Any, given_labels: Any, forecast: np.ndarray, labels: np.ndarray) -> None:
+    """A data frame is read by position. Where its names say otherwise, refuse it or warn."""
+    have_indexes = hasattr(table, "iloc") and hasattr(given_labels, "iloc")
+    if have_indexes and not table.index.equals(given_labels.index) and set(table.index) == set(given_labels.index):
+        warnings.warn("the forecast and labels have one index in different orders: sort them alike", stacklevel=3)
+
+    # Under the columns p_yes, p_no or p_1, p_0, the label 1 may mean the first. Under spam, ham, so may True.
+    names = list(table.columns)
+    words = {"true": "1", "yes": "1", "positive": "1", "false": "0", "no": "0", "negative": "0"}
+    spelt = [str(name).casefold().rpartition("_")[2].removesuffix(".0") for name in names]
+    spelt = [words.get(name, name) for name in spelt]
+    if {str(label) for label in np.unique(labels)} <= set(spelt):
+        named = np.array([spelt.index(str(label)) for label in labels])
+    elif np.asarray(given_labels).dtype == bool and len(names) == 2:
+        named = 1 - labels
+    else:
         return
-    named = np.array([spelt.index(str(label)) for label in labels])
     if (named == labels).all():
         return
     doubt = f"a label may be a position or a name among {names[:8]}: sort the columns by label, or pass an array"
@@ -493,8 +507,10 @@ def _ranks(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     Floats are cut at the gaps between them. Rounding them would split two equal ones that straddle a digit.
     """
-    if x.dtype == object:  # such as a column of text with missing values, which cannot be sorted
-        x = np.array([str(entry) for entry in x])
+    if x.dtype == object:  # mixed values, or text with missing ones, cannot be sorted. Equal ones get one number.
+        numbers: dict[Any, int] = {}
+        entries = (None if isinstance(entry, float) and np.isnan(entry) else entry for entry in x)
+        x = np.array([numbers.setdefault(entry, len(numbers)) for entry in entries])
     values = np.unique(x)  # NaN comes last, as a value of its own
     if x.dtype.kind == "f":
         is_repeat = np.diff(values, prepend=np.nan) <= RESOLUTION

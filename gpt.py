@@ -255,11 +255,14 @@ def _check_range(name: str, values: Tensor, count: int) -> None:
 
 def _tensor(x: Any) -> Tensor:
     if hasattr(x, "iloc"):  # torch would read a pandas Series by its index, and not in its order
-        x = x.to_numpy().copy()
+        x = x.to_numpy().tolist()
+    elif min(getattr(x, "strides", None) or [0]) < 0:  # a reversed array
+        x = x.copy()
     try:
-        return torch.as_tensor(x)
+        tensor = torch.as_tensor(x)
     except (TypeError, ValueError) as error:
         raise ValueError(f"this {type(x).__name__} is no array of numbers ({error}): number its entries") from None
+    return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32) else tensor  # torch cannot compare these
 
 
 # Ours: the grid network

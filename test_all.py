@@ -54,6 +54,7 @@ import transcripts
 from experiments import (
     chat_models,
     claims,
+    configs,
     cores,
     devices,
     effects,
@@ -294,14 +295,18 @@ class TestGame:
         p = pd.DataFrame({"p_yes": [0.9, 0.2] * 10, "p_no": [0.1, 0.8] * 10})
         assert collabgap.bias(0.5, 0.5)(p, p[["p_no", "p_yes"]]) == pytest.approx(p.to_numpy())
         assert collabgap.scores(p[["p_no", "p_yes"]], [True, False] * 10)["accuracy"].all()
-        with pytest.raises(ValueError, match="a position or a name"):
-            collabgap.scores(p, [True, False] * 10)
+        for names in p.columns, ["spam", "ham"], [1.0, 0.0]:
+            with pytest.raises(ValueError, match="a position or a name"):
+                collabgap.scores(p.set_axis(names, axis=1), [True, False] * 10)
+        with pytest.warns(UserWarning, match="different orders"):
+            collabgap.scores(pd.DataFrame(p.to_numpy()), pd.Series([0, 1] * 10)[::-1])
         with pytest.warns(UserWarning, match="read as a position"):
             assert collabgap.scores(p, [0, 1] * 10)["accuracy"].all()
 
     def test_missing_values_and_images_are_views_too(self):
         assert collabgap.partition([-math.inf, 1, math.nan, 2, math.nan]).tolist() == [0, 1, 3, 2, 3]
-        assert collabgap.partition(pd.DataFrame({"a": ["x", None, "x"], "b": [1, 1, 1]})).tolist() == [1, 0, 1]
+        assert collabgap.partition(pd.DataFrame({"a": ["x", None, "x"], "b": [1, 1, 1]})).tolist() == [0, 1, 0]
+        assert collabgap.partition(pd.DataFrame({"a": [0.0, -0.0], "b": [True, True]})).tolist() == [0, 0]
         assert collabgap.partition(np.array([np.eye(2), np.ones((2, 2)), np.eye(2)])).tolist() == [0, 1, 0]
 
 
@@ -324,6 +329,14 @@ class TestCrossFitting:
         speakers = collabgap.cross_fit_rounds(fit, [view, view], labels, 3, 4, groups=[f"g{i // 3}" for i in range(24)])
         assert fits == [24, 18, 18, 18, 18] * 2 + [24]
         assert list(speakers[-1]([0], None)[1]) == ["0 seen"]
+
+    def test_data_frames_stay_data_frames(self):
+        def fit(view, received, labels):
+            assert received is None or received.equals(view)
+            return lambda view, received: (None, view)
+
+        view = pd.DataFrame({"a": np.arange(10.0)}, index=list("qwertyuiop"))
+        assert len(collabgap.cross_fit_rounds(fit, [view], range(10), rounds=3)) == 3
 
     def test_a_history_is_passed_on_and_the_folds_are_shuffled(self):
         heard = []
@@ -563,6 +576,7 @@ class TestNetworks:
         assert torch.equal(torch.get_rng_state(), before)
         table = pd.DataFrame(tokens, index=range(49, -1, -1))
         assert torch.equal(gpt.fit(TEXT, table, table[0], plan).forecast(table), expected)
+        assert torch.equal(gpt.fit(TEXT, tokens.astype(np.uint16), tokens[:, 0], plan).forecast(tokens), expected)
 
     @pytest.mark.parametrize(
         "call, message",
@@ -839,7 +853,7 @@ class TestMLP:
             kind(actions=["no", "yes"]).fit(p, y)
 
     @both_calibrators
-    @pytest.mark.parametrize("names", [("true", "false"), ("1", "0"), ("Yes", "No")])
+    @pytest.mark.parametrize("names", [("true", "false"), ("1", "0"), ("Yes", "No"), ("class_1", "class_0")])
     def test_booleans_and_bits_never_invert_a_calibrator(self, kind, names):
         rng = np.random.default_rng(0)
         p = rng.random(1500)
@@ -2195,6 +2209,11 @@ class TestFolders:
         assert {name: after["{}.1.{}".format(*name.rsplit(".", 1))] for name in before} == before
         assert not {"reliability.png", "conversation.png", "gpt-prob-c0.3-a0.5.csv"} & set(after)
 
+    def test_a_setting_that_an_old_run_lacks_has_its_legacy_value(self):
+        stored = {"command": "maze", "encoding": "fast"}
+        assert configs.same_experiment(stored, stored | {"weight_decay": 0.0, "unheard_of": 1})
+        assert not configs.same_experiment(stored, stored | {"weight_decay": 0.1})
+
     def test_show_finds_the_models_from_anywhere_and_never_trains(self, cli, monkeypatch):
         Path("mazes.txt").write_text("@...\n###.\n###.\n###*\n")
         cli(f"{SMOKE} --models nets --test-mazes mazes.txt --out {Path('run').absolute()}")
@@ -2908,6 +2927,14 @@ class TestOwnData:
             forecasts.append(calibrate.load(f"{out}/deploy.json")[1].predict(live[0][1], live[0][0]))
         assert forecasts[1] == pytest.approx(forecasts[0], abs=1e-6)
 
+    def test_a_log_that_is_exported_again_is_the_same_log(self, cli):
+        write_log("log.csv", *live_conversation(25, 0))
+        cli("calibrate log.csv --folds 2")
+        before = contents("runs/calibrate")
+        pd.read_csv("log.csv").iloc[::-1, ::-1].to_json("log.jsonl", orient="records", lines=True)
+        assert "nothing is changed" in cli("calibrate log.jsonl --extend runs/calibrate/deploy.json")
+        assert contents("runs/calibrate") == before
+
     def test_a_round_that_was_found_worse_passes_reports_on(self, cli):
         p, y = dirichlet_forecasts(300, 20)
         names = [f"x{i}" for i in range(20)]
@@ -2976,7 +3003,7 @@ class TestOwnData:
 
     def test_nothing_of_an_earlier_run_is_lost(self, cli):
         cli("warmup --out runs/calibrate")
-        for name, seed in ("a.csv", 0), ("b.csv", 1):
+        for name, seed in ("a.csv", 0), ("b.csv", 1), ("b.csv", 2):
             before = set(contents("runs/calibrate").values())
             write_log(name, *live_conversation(20, seed))
             cli(f"calibrate {name} --folds 2")

@@ -20,6 +20,8 @@ def of(args: Namespace) -> Config:
 
 def same_experiment(stored: Config, config: Config) -> bool:
     """Whether a stored run differs from this one only in settings that change no result, or that it lacks."""
+    legacy = legacy_values(stored.get("encoding"))  # where it lacks one of these, its value is known
+    stored = {name: value for name, value in legacy.items() if name in config} | stored
     return all(stored[name] == config.get(name) for name in stored.keys() - CHANGE_NO_RESULT)
 
 

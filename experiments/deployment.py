@@ -38,23 +38,23 @@ def deploy(path: Path, earlier: Sequence[Round], new: Round) -> bool:
         current = load(path) if path.exists() else []
     except calibrate.FileError:
         raise InputError(f"{path} may be deployed, and cannot be read: move it away, or choose another --out") from None
-    starts_with_current = list(map(identity, rounds[: len(current)])) == list(map(identity, current))
+    starts_with_current = list(map(as_text, rounds[: len(current)])) == list(map(as_text, current))
     if len(current) > 1 and not starts_with_current:
         return False
     save(path, rounds)
     return True
 
 
-def identity(round: Round) -> str:
+def as_text(round: Round) -> str:
     """Text that is equal for equal calibrators."""
     return json.dumps(calibrate._entry(round.calibrator), sort_keys=True)
 
 
-def check_is_new(log: Transcript, earlier: Sequence[Round], file: str, source: str) -> None:
+def check_is_new(log: Transcript, earlier: Sequence[Round], file: str, deployed: str) -> None:
     for k, round in enumerate(earlier, 1):
         if round.source == fingerprint(log, k):
             raise UsedAlready(
-                f"Round {k} of {source} was fitted on {file} already, so nothing is changed. "
+                f"Round {k} of {deployed} was fitted on {file} already, so nothing is changed. "
                 f"To fit round {len(earlier) + 1}, deploy that file and log new conversations."
             )
 
@@ -63,7 +63,8 @@ def fingerprint(log: Transcript, k: int) -> str:
     """A hash of round k's labelled reports. The order of rows and columns, and the file's form, make no difference."""
     log = in_order(log, sorted(log.actions))
     chosen = (log.round == k) & (log.label >= 0)
-    rows = np.column_stack([log.label[chosen], log.p[chosen].round(9)]).tolist()
+    p = np.floor(log.p[chosen] * 1e4 + 1 / np.pi)  # four decimals, cut where no exported number lies
+    rows = np.column_stack([log.label[chosen], p]).tolist()
     return hashlib.sha256(json.dumps(sorted(rows)).encode()).hexdigest()
 
 

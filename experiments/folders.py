@@ -97,7 +97,7 @@ def other_run(folder: Path, config: Config) -> list[Path]:
     if same_experiment(stored["config"], config):
         return []
     files = written_by(folder, stored["config"])
-    if "started_in" not in stored:
+    if "started_in" not in stored:  # a run of version 1.0 or 1.1, which has no ledger
         files = list(dict.fromkeys(files + [folder / name for name in LEGACY_FIGURES if (folder / name).exists()]))
     this_input = Path(config.get("file", "")).resolve()  # a transcript that is being calibrated stays in its place
     return [results, *(path for path in files if path.resolve() != this_input)]

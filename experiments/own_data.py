@@ -48,7 +48,7 @@ def run(args: Namespace) -> Results:
 def fit_rounds(args: Namespace, log: Transcript, results: Results) -> None:
     """Score and fit each round. With --extend, the rounds in that file stay, and only the next is fitted."""
     written = check_output(args, Path(args.out, "calibrators.json"))
-    deployed = check_output(args, Path(args.out, "deploy.json"))
+    deploy_path = check_output(args, Path(args.out, "deploy.json"))
     earlier = deployment.load(args.extend) if args.extend else []
     if earlier:
         log = in_deployed_order(args, log, earlier)
@@ -68,16 +68,17 @@ def fit_rounds(args: Namespace, log: Transcript, results: Results) -> None:
                 break
             fitted.append(fit_round(args, log, k, results))
             progress.update(k)
-    results |= {"deployable": first, "fitted": len(earlier) + len(fitted)}
+    results |= {"actions": log.actions, "deployable": first, "fitted": len(earlier) + len(fitted)}
 
-    if earlier and improves(earlier[-1].calibrator, log, len(earlier), args.file, args.extend):
-        written = deployed = check_output(args, Path(args.out, "doubtful.json"))
-        results["log_looks_raw"] = True
-    else:
-        results["log_looks_raw"] = False
-        results["deployed"] = deployment.deploy(deployed, earlier, fitted[0])
+    raw = [k for k, (calibrator, _) in enumerate(earlier, 1) if improves(calibrator, log, k, args.file, args.extend)]
+    if raw:  # the log was not made with these rounds deployed, so its fit is kept apart
+        doubtful = check_output(args, Path(args.out, "doubtful.json"))
+        deployment.save(doubtful, earlier + fitted)
+        results |= {"log_looks_raw": True, "raw_rounds": raw, "written": str(doubtful), "deploy": str(doubtful)}
+        return
+    is_deployed = deployment.deploy(deploy_path, earlier, fitted[0])
     deployment.save(written, earlier + fitted)
-    results |= {"actions": log.actions, "written": str(written), "deploy": str(deployed)}
+    results |= {"log_looks_raw": False, "deployed": is_deployed, "written": str(written), "deploy": str(deploy_path)}
 
 
 def in_deployed_order(args: Namespace, log: Transcript, earlier: list[Round]) -> Transcript:

@@ -91,8 +91,9 @@ def next_steps(args: Namespace, results: Results) -> list[str]:
     """What was written, what may be deployed, and the command for the next round."""
     safe = results["deployable"]
     if results["log_looks_raw"]:
+        raw = numbered(results["raw_rounds"])
         return [
-            f"Warning: round {safe - 1} of this log looks uncalibrated, so {args.extend} was not extended.",
+            f"Warning: this log looks uncalibrated in {raw}, so {args.extend} was not extended.",
             "Log again with that file deployed, and with what was sent in the p_ columns.",
             f"If this log was made so, deploy {results['deploy']}, which holds rounds 1 to {safe}.",
         ]
