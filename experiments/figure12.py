@@ -33,7 +33,8 @@ def draw(conversation: Conversation, path: Path) -> None:
         axes.set_title(name, fontsize=10)
     for row, (arm, forecasts) in zip(bottom, arms, strict=True):
         distortion = arm.uncalibrated.name if arm.uncalibrated != arm.honest else ""
-        label = "\n".join([*textwrap.wrap(arm.in_words, 24, break_on_hyphens=False), distortion, ""][:3])  # three lines each, so that the rows align
+        lines = [*textwrap.wrap(arm.in_words, 24, break_on_hyphens=False), distortion, ""]
+        label = "\n".join(lines[:3])  # three lines each, so that the rows align
         row.supylabel(plain(label), fontsize=9)
         for k, axes in enumerate(row.subplots(1, rounds, sharey=True, squeeze=False)[0]):
             if k < len(forecasts):
