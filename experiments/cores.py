@@ -1,7 +1,7 @@
 """Ours: a piece of the work for each CPU core.
 
-torch spreads every operation over the cores. Ours are so small that the cores then mostly wait for each other. It is
-faster to give each core a piece of the batch, which it takes through the whole network on a thread of its own.
+torch spreads every operation over the cores. Ours are so small that the cores then often wait for each other. So each
+core gets a piece of the batch, and takes it through the whole network. docs/speed.md has what that buys.
 """
 
 from __future__ import annotations
