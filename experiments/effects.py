@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 import report
-from experiments.rows import LEAST_LOSS
+from experiments.rows import LEAST_LOSS, share_won_back
 
 Z90 = 1.645
 T90 = [6.314, 2.920, 2.353, 2.132, 2.015, 1.943, 1.895, 1.860, 1.833]  # Student's t, for 2 to 10 seeds or more
@@ -39,5 +39,5 @@ def share(gain: np.ndarray, loss: np.ndarray) -> Effect | None:
     """The mean gain as a share of the mean loss, or None if there is hardly a loss."""
     if loss.mean() <= LEAST_LOSS:
         return None
-    ratio = gain.mean() / loss.mean()
-    return mean(ratio + (gain - ratio * loss) / loss.mean())  # the delta method: how each maze moves the ratio
+    _, by_maze = share_won_back(gain, loss)
+    return mean(by_maze)

@@ -49,7 +49,7 @@ def writing(path: Path, config: Config) -> Iterator[Path]:
         other = other_run(path.parent, config)
         if path in other:
             set_aside(other)
-        elif path not in written_by(path.parent, config):
+        elif not was_written_by(path, config):
             set_aside_if_different(path, draft)
     entry = {"config": config, "sha256": digest(path)}
     files = ledger(path.parent) | {path.name: entry}
@@ -67,7 +67,7 @@ def keeping_earlier(path: Path) -> Iterator[Path]:
 
 def remove(path: Path, config: Config) -> None:
     """Delete a file, if this experiment wrote it."""
-    if path in written_by(path.parent, config):
+    if was_written_by(path, config):
         path.unlink()
 
 
@@ -96,19 +96,19 @@ def other_run(folder: Path, config: Config) -> list[Path]:
         return [results] if results.exists() else []
     if same_experiment(stored["config"], config):
         return []
-    files = written_by(folder, stored["config"])
+    files = [path for path in sorted(folder.iterdir()) if was_written_by(path, stored["config"])]
     if "started_in" not in stored:  # a run of version 1.0 or 1.1, which has no ledger
         files = list(dict.fromkeys(files + [folder / name for name in LEGACY_FIGURES if (folder / name).exists()]))
     this_input = Path(config.get("file", "")).resolve()  # a transcript that is being calibrated stays in its place
     return [results, *(path for path in files if path.resolve() != this_input)]
 
 
-def written_by(folder: Path, config: Config) -> list[Path]:
-    """The files that this experiment wrote, and that nobody has changed since."""
-    entries = ledger(folder)
-    paths = [path for path in sorted(folder.iterdir()) if path.name in entries]
-    paths = [path for path in paths if same_experiment(entries[path.name]["config"], config)]
-    return [path for path in paths if digest(path) == entries[path.name]["sha256"]]
+def was_written_by(path: Path, config: Config) -> bool:
+    """Whether this experiment wrote the file, and nobody has changed it since."""
+    entry = ledger(path.parent).get(path.name)
+    if not entry or not path.exists():
+        return False
+    return same_experiment(entry["config"], config) and digest(path) == entry["sha256"]
 
 
 def ledger(folder: Path) -> dict[str, Any]:

@@ -108,10 +108,16 @@ def won_back(played: Played, mazes: Mazes) -> list[Row]:
         loss = success[arm.honest] - success[arm.uncalibrated]  # (mazes,)
         gain = success[arm] - success[arm.uncalibrated]
         if loss.mean() > LEAST_LOSS:
-            share = gain.mean() / loss.mean()
-            influence = (gain - share * loss) / loss.mean()  # the delta method: how each maze moves the ratio
-            rows.append(asdict(arm) | {"share": share, "share_ci": mazes.interval(share + influence)})
+            share, by_maze = share_won_back(gain, loss)
+            rows.append(asdict(arm) | {"share": share, "share_ci": mazes.interval(by_maze)})
     return rows
+
+
+def share_won_back(gain: np.ndarray, loss: np.ndarray) -> tuple[float, np.ndarray]:
+    """The mean gain over the mean loss, and a value for each maze whose mean has that ratio's size and spread."""
+    share = gain.mean() / loss.mean()
+    influence = (gain - share * loss) / loss.mean()  # the delta method: how each maze moves the ratio
+    return share, share + influence
 
 
 def bias(p: np.ndarray, y: np.ndarray, prev: np.ndarray | None, groups: np.ndarray) -> Row:
