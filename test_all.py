@@ -2935,6 +2935,14 @@ class TestOwnData:
         assert "nothing is changed" in cli("calibrate log.jsonl --extend runs/calibrate/deploy.json")
         assert contents("runs/calibrate") == before
 
+    @posix_only
+    def test_a_log_can_come_through_a_pipe(self, cli):
+        read, write = os.pipe()
+        with open(write, "w") as pipe:
+            pipe.write("label,p_a,p_b\n" + "a,0.7,0.3\nb,0.4,0.6\n" * 2)
+        with open(read):
+            assert "4 labelled rows" in cli(f"calibrate /dev/fd/{read}")
+
     def test_a_round_that_was_found_worse_passes_reports_on(self, cli):
         p, y = dirichlet_forecasts(300, 20)
         names = [f"x{i}" for i in range(20)]

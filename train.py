@@ -98,7 +98,8 @@ def _calibrate(args: Namespace) -> None:
     import transcripts
     from experiments import deployment, own_data, own_data_report
 
-    args.file_sha256 = folders.digest(Path(args.file))  # a new log under an old name is another experiment
+    if Path(args.file).is_file():  # a pipe can be read only once
+        args.file_sha256 = folders.digest(Path(args.file))  # a new log under an old name is another experiment
     with _as_input_errors(args, transcripts.FileError, calibrate.FileError):
         try:
             _experiment(args, own_data.run, own_data_report.describe)
