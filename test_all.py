@@ -22,7 +22,7 @@ import gpt
 import maze
 import parity
 import train
-from experiments import arms, chained_parity, learner, runs
+from experiments import arms, chained_parity, learner, printing, runs
 from experiments.arms import Arm, Talk
 from experiments.maze_sets import MazeSource
 from tests.support import (
@@ -547,7 +547,7 @@ class TestMazeExperiment:
         assert curve("runs/maze", "log_loss", seed=4) == curve("alone", "log_loss")
         assert runs.load("alone")["config"]["seed"] == 4
         success = curve("runs/maze", "success", confidence=1, round=2)
-        assert runs.estimate(np.mean(success), sorted(success)) in out
+        assert printing.estimate(np.mean(success), sorted(success)) in out
         assert "our grid network" in out
         assert "our tuned calibrator" in out
         assert "(correct)" in cli("show")

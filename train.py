@@ -17,8 +17,8 @@ from dataclasses import Field, fields, replace
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
-from experiments import runs
-from experiments.settings import InputError, flag
+from experiments import printing, runs
+from experiments.settings import InputError, flag, is_first_process
 
 
 def _maze(line: _CommandLine) -> None:
@@ -120,7 +120,7 @@ def _plot(line: _CommandLine) -> None:
     with runs.writing(out) as new:
         drawn = _draw(new, results)
     for name in drawn:
-        runs.say(f"Drew {Path(out, name)}.")
+        printing.say(f"Drew {Path(out, name)}.")
 
 
 _COMMANDS = {
@@ -147,14 +147,14 @@ def _experiment(
         results["started_in"] = runs.relative(".", settings.out)
         drawn = _draw(new, results)
         runs.save(new, results)
-    if runs.is_first_process():
+    if is_first_process():
         print(describe(settings, results), flush=True)
     written = ", ".join(["results.json", *drawn])
-    runs.say(f"Wrote {written} to {settings.out} after {runs.duration(time.monotonic() - start)}.")
+    printing.say(f"Wrote {written} to {settings.out} after {printing.duration(time.monotonic() - start)}.")
 
 
 def _draw(folder: Path, results: runs.Results) -> list[str]:
-    if not runs.can_draw():
+    if not printing.can_draw():
         return []
     from experiments import figures
 
@@ -186,7 +186,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _refuse(message: str) -> int:
-    print(f"error: {runs.printable(message)}", file=sys.stderr)
+    print(f"error: {printing.printable(message)}", file=sys.stderr)
     return 2
 
 

@@ -6,7 +6,7 @@ A row of results.json holds the scores of one arm at one round, with one seed.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from itertools import combinations, product
 from typing import Any, NamedTuple
@@ -15,15 +15,12 @@ import numpy as np
 
 import calibrate
 import collabgap
-from experiments import runs
 from experiments.maze_sets import Mazes
 
 Row = dict[str, Any]
+Results = dict[str, Any]  # what results.json holds
 
 PROTOCOL_NAMES = {"prob": "probabilities", "action": "actions", "full": "full response"}
-REPAIRS = {"conv": "conversation calibration", "self": "self-calibration", "rare": "the rare-action rule"}
-CALIBRATOR_NAMES = {"paper": "the paper's MLP", "tuned": "our tuned calibrator"}
-NETWORK_NAMES = {"text": "the paper's causal GPT", "fast": "our grid network"}  # by --encoding
 LEAST_LOSS = 0.02  # a share of a smaller loss in success would be mostly noise
 
 
@@ -233,19 +230,6 @@ def chat_figures(arms: Collection[Arm]) -> dict[str, tuple[Arm, Arm]]:
     return {title: (calibrated, rival) for title, rival in rivals.items() if calibrated in arms and rival in arms}
 
 
-def chat_figure_lines(results: runs.Results, arm: Arm, rival: Arm) -> list[str]:
-    """What such a figure is about: the paired difference in the last round's success, and for Figure 8 the cost."""
-    lines = []
-    if paired := [row for row in results["differences"] if (row["arm"], row["minus"]) == (str(arm), str(rival))]:
-        gain = averaged(paired)
-        lines.append(f"({arm}) − ({rival}): {runs.estimate(gain['success'], gain['success_ci'], '+.3f')}")
-    if rival.protocol == "sampled":
-        for name in map(str, [arm.uncalibrated, arm, rival]):
-            calls = sum(row["calls"] for row in results["usage"] if row["arm"] == name)
-            lines.append(f"{name}: {calls:,} generations" + ", with those for fitting" * (name == str(arm)))
-    return lines
-
-
 def differences(played: Played, mazes: Mazes, pairs: list[tuple[Arm, Arm]]) -> list[Row]:
     """Paired differences in the last round's success."""
     rows = []
@@ -278,23 +262,6 @@ def share_won_back(gain: np.ndarray, loss: np.ndarray) -> np.ndarray:
 # Several seeds
 
 
-def over_seeds(seeds: Sequence[int], run: Callable[[int], runs.Results]) -> runs.Results:
-    """run(seed) for each seed. Their lists of rows are joined, and every row names its seed."""
-    results: runs.Results = {}
-    for seed in dict.fromkeys(seeds):
-        if len(seeds) > 1:
-            runs.say(f"Seed {seed}")
-        for name, value in run(seed).items():
-            if isinstance(value, list):
-                value = results.get(name, []) + [row | {"seed": seed} for row in value]
-            results[name] = value
-    return results
-
-
-def seeded_name(name: str, seed: int, seeds: Sequence[int]) -> str:
-    return f"{name}-seed{seed}" if len(seeds) > 1 else name
-
-
 def curves(rows: list[Row]) -> dict[Arm, list[Row]]:
     """Each arm's rows, one a round, with the seeds averaged."""
     grouped: dict[Arm, dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
@@ -315,50 +282,6 @@ def averaged(rows: list[Row]) -> Row:
     return mean
 
 
-def spread(rows: list[Row]) -> str:
-    """What the brackets and bars around the curves of these rows mean."""
-    seeds = {row.get("seed") for row in rows}
-    return "90% CI" if len(seeds) == 1 else f"range of {len(seeds)} seeds"
-
-
-# Scores in words
-
-
-def seeds_in_words(seeds: Sequence[int]) -> str:
-    return f"seed {seeds[0]}" if len(seeds) == 1 else f"means of seeds {', '.join(map(str, seeds))}"
-
-
-def parts_used(config: dict[str, Any]) -> str:
-    """Who spoke in a maze or llm run, and which calibrator repaired them."""
-    model = config["model"]
-    if config["command"] == "llm":
-        text = f"Model: {model[0]}." if len(model) == 1 else f"Model: {model[0]} as Alice and {model[1]} as Bob."
-    elif "gpt" in model:
-        text = f"Network: {NETWORK_NAMES[config['encoding']]}, {config['layers']} layers of width {config['width']}."
-    else:
-        text = "The exact Bayes oracle speaks."
-    if {"self", "conv"} & set(config["calibrate"]):
-        text += f" Calibrator: {CALIBRATOR_NAMES[config['calibrator']]}."
-    return runs.printable(text)
-
-
-def success_table(rows: list[Row]) -> str:
-    lines: list[list[object]] = []
-    for arm, curve in curves(rows).items():
-        for row in curve:
-            name = arm if row["round"] == 1 else ""
-            success = runs.estimate(row["success"], row["success_ci"])
-            loss = f"{row['calibration_loss']:.3f} ({row['calibration_floor']:.3f})" if row["scored_steps"] else "-"
-            lines.append([name, row["round"], success, runs.bar(row["success"]), loss])
-        lines.append([])
-    legend = (
-        "An arm is one way to talk. Success is the share of mazes with every move right.\n"
-        "The floor is the calibration loss that perfect calibration would show by chance."
-    )
-    table = runs.table(["arm", "round", f"success [{spread(rows)}]", "", "calibration loss (floor)"], lines)
-    return f"{legend}\n\n{table}"
-
-
 def headline(rows: list[Row]) -> Arm:
     """The arm that a run is most about: conversation calibration first, then both biases, then the most damage."""
     solved = {arm: curve[-1]["success"] for arm, curve in curves(rows).items()}
@@ -369,18 +292,3 @@ def headline(rows: list[Row]) -> Arm:
         return arm.calibrate == "conv", arm.calibrate != "none", is_changed, arm.anchoring != 0, damage
 
     return max(solved, key=rank)
-
-
-def summary(rows: list[Row], shares: list[Row]) -> str:
-    """The last round in one sentence: the honest arms, then the headline arm."""
-    solved = {arm: f"{curve[-1]['success']:.1%}" for arm, curve in curves(rows).items()}
-    parts = [f"{solved[arm]} with {arm}" for arm in solved if arm == arm.honest]
-    arm = headline(rows)
-    if arm.uncalibrated != arm.honest:
-        parts.append(f"{solved[arm.uncalibrated]} with {'bias' if arm.biased else 'reports'} {arm.uncalibrated}")
-    if arm.calibrate != "none":
-        parts.append(f"and {solved[arm]} after {REPAIRS[arm.calibrate]}")
-    for row in curves(shares).get(arm, []):
-        parts.append(f"which wins back {runs.estimate(row['share'], row['share_ci'], '.1%')} of the drop in success")
-    last_round = max(row["round"] for row in rows)
-    return runs.printable(f"After round {last_round}, the share of mazes solved is {', '.join(parts)}.")

@@ -15,9 +15,8 @@ import numpy as np
 import collabgap
 import parity
 from collabgap import Retelling, Speaker
-from experiments import arms, runs
-from experiments.arms import Arm, Row
-from experiments.runs import Results
+from experiments import arms, printing, runs
+from experiments.arms import Arm, Results, Row
 from experiments.settings import (
     CALIBRATED,
     CALIBRATORS,
@@ -71,7 +70,7 @@ def warm_up_rows(epsilon: float) -> list[Row]:
 def describe_warm_up(settings: WarmUp, results: Results) -> str:
     rows = results["rows"]
     lines = [[Arm.of(r), r["round"], r["messages"], f"{r['accuracy']:.6f}", f"{r['theory']:.6f}"] for r in rows]
-    table = runs.table(["arm", "round", "distinct messages", "accuracy", "App. B"], lines)
+    table = printing.table(["arm", "round", "distinct messages", "accuracy", "App. B"], lines)
     after_action, after_probability = [row["accuracy"] for row in rows if row["round"] == 2]
     return (
         "Alice and Bob hold a bit each. The second action is right only if both are 1 "
@@ -175,7 +174,7 @@ def run(settings: Settings, folder: Path | None = None) -> Results:
         return trained | {"rows": rows + trained["rows"]}
 
     reached = settings.weights[: min(settings.rounds, parity.MAX_BITS)]
-    results = arms.over_seeds(settings.seed, run_seed)
+    results = runs.over_seeds(settings.seed, run_seed)
     return {"alphas": settings.weights.tolist(), "assumption_3_1": parity.distinct_sums(reached), **results}
 
 
@@ -433,11 +432,11 @@ def heading(settings: Settings) -> list[str]:
         lines.append("Biased reports are also bent by arcsinh.")
     if "gpt" in settings.model:
         labels = "labels drawn from p*" if settings.labels == "sampled" else "p* itself, which is our departure"
-        lines.append(f"Network: the paper's causal GPT, trained on {labels}; {arms.seeds_in_words(settings.seed)}.")
+        lines.append(f"Network: the paper's causal GPT, trained on {labels}; {printing.seeds_in_words(settings.seed)}.")
     if CALIBRATED.is_met(settings):
         for model in settings.model:
-            exact = "the exact conditional mean" if model == "oracle" else arms.CALIBRATOR_NAMES["tuned"]
-            lines.append(f"Calibrator for the {model}: {arms.CALIBRATOR_NAMES.get(settings.calibrator, exact)}.")
+            exact = "the exact conditional mean" if model == "oracle" else printing.CALIBRATOR_NAMES["tuned"]
+            lines.append(f"Calibrator for the {model}: {printing.CALIBRATOR_NAMES.get(settings.calibrator, exact)}.")
     return lines
 
 
@@ -455,11 +454,11 @@ def table(curves: dict[Arm, list[Row]], several_seeds: bool) -> str:
             name = arm if row["round"] == 1 else ""
             loss = cell(row["excess_loss"], form)
             if several_seeds:
-                loss = runs.estimate(row["excess_loss"], row["excess_loss_ci"], form)
+                loss = printing.estimate(row["excess_loss"], row["excess_loss_ci"], form)
             cells = [name, row["round"], loss, cell(row["theory"], form), cell(row.get("bayes_disagreement"), ".4f")]
             lines.append(cells[: len(header)])
         lines.append([])
-    return runs.table(header, lines)
+    return printing.table(header, lines)
 
 
 def dip_note(rows: list[Row]) -> list[str]:

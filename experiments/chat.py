@@ -22,10 +22,9 @@ import collabgap
 import llm
 import maze
 from collabgap import Retelling, Speaker
-from experiments import arms, maze_sets, migrate, own_data, runs, transcripts
-from experiments.arms import Arm, Played, Row, Talk
+from experiments import arms, maze_sets, migrate, own_data, printing, runs, transcripts
+from experiments.arms import Arm, Played, Results, Row, Talk
 from experiments.maze_sets import Mazes, MazeSource
-from experiments.runs import Results
 from experiments.settings import CALIBRATED, CALIBRATORS, DRAWN_MAZES, SEEDS, InputError, Need, check_product, setting
 
 USAGE = ("calls", "sent", "tokens", "retries", "unreadable", "truncated", "rejected", "lost")
@@ -103,12 +102,12 @@ def run(settings: Settings, folder: Path) -> Results:
     with connected(settings) as clients:
         first = clients[settings.model[0]]  # the clients share their counts
         try:
-            results = arms.over_seeds(settings.seed, lambda seed: run_seed(settings, seed, given, clients, logs))
+            results = runs.over_seeds(settings.seed, lambda seed: run_seed(settings, seed, given, clients, logs))
         except BaseException:  # a run that stops keeps its conversations so far, beside any finished run's
             write_logs(logs, folder, ".partial.csv")
             runs.publish(folder)
             usage = first.usage
-            runs.say(f"This command sent {usage['sent']:,} requests, which used {usage['sent_tokens']:,} tokens.")
+            printing.say(f"This command sent {usage['sent']:,} requests, which used {usage['sent_tokens']:,} tokens.")
             raise
     write_logs(logs, folder, ".csv")
     dropped = set().union(*(client.dropped for client in clients.values()))
@@ -122,7 +121,7 @@ def run_seed(settings: Settings, seed: int, given_mazes: str, clients: Clients, 
     usage = []
     biases = []
     for arm in list_arms(settings):
-        log = logs[arms.seeded_name(arm.slug, seed, settings.seed)] = Log()
+        log = logs[runs.seeded_name(arm.slug, seed, settings.seed)] = Log()
         before = Counter(so_far)
         talk = walk(speakers_for(arm, settings, seed, clients, log), arm, test, settings.rollouts, seed)
         if not np.isnan(talk.forecasts).all():  # an arm without one readable reply has no success rate, not one of 0
@@ -148,7 +147,7 @@ def walk(speakers: list[Speaker], arm: Arm, mazes: Mazes, rollouts: int, seed: i
     forecasts = np.full((len(speakers), rollouts, len(steps.move), 4), np.nan)
     alive = np.ones((len(speakers), rollouts, len(mazes.walls)), bool)
     longest = mazes.moves_made.max() + 1
-    with runs.Progress(f"{arm}, move", longest) as progress:
+    with printing.Progress(f"{arm}, move", longest) as progress:
         for t in range(longest):
             rollout, step = np.nonzero(alive[:, :, steps.maze].any(0) & (mazes.moves_made == t))
             if not len(step):
@@ -185,7 +184,7 @@ def speakers_for(arm: Arm, settings: Settings, seed: int, clients: Clients, log:
     calibration = source(settings, seed).draw("calibrate", settings.n_calibrate)
     steps = np.arange(len(calibration.steps.move))  # every step: these mazes are never cut short
     views = situations(arm, calibration, "calibrate", seed, np.zeros_like(steps), steps)
-    with runs.Progress(f"{arm}, calibrating round", len(speakers)) as progress:
+    with printing.Progress(f"{arm}, calibrating round", len(speakers)) as progress:
 
         def fit_repair(reports: np.ndarray, previous: np.ndarray | None) -> Retelling:
             calibrator = saved_calibrator(arm, settings, seed, reports, calibration.steps.move, previous)
@@ -298,7 +297,7 @@ def connected(settings: Settings) -> Iterator[Clients]:
                 client.rejections = clients[settings.model[0]].rejections
             yield clients
     except llm.CallLimit as stop:
-        runs.say(str(stop))
+        printing.say(str(stop))
         sys.exit(3)
     except (llm.ChatError, calibrate.FileError) as error:
         raise InputError(str(error)) from None
@@ -357,7 +356,7 @@ def dry_run(settings: Settings) -> str:
 
     calls, tokens_in, tokens_out = np.sum(list(counts.values()), 0)
     header = ["arm", "calls", "input tokens", "output tokens"]
-    table = runs.table(header, [[arm, *(f"{n:,}" for n in line)] for arm, line in counts.items()])
+    table = printing.table(header, [[arm, *(f"{n:,}" for n in line)] for arm, line in counts.items()])
     return (
         f"A sample prompt:\n\n{sample_prompt(next(iter(counts)))}\n\n{table}\n\n"
         f"At most {calls:,} calls if every reply is readable, and {calls * settings.attempts:,} if each takes all "
@@ -450,17 +449,17 @@ def write_logs(logs: dict[str, Log], folder: Path, suffix: str) -> None:
 
 def describe(settings: Settings, results: Results) -> str:
     def name(row: Row) -> str:
-        return runs.printable(f"{row['arm']}, seed {row['seed']}" if len(settings.seed) > 1 else row["arm"])
+        return printing.printable(f"{row['arm']}, seed {row['seed']}" if len(settings.seed) > 1 else row["arm"])
 
     mazes = f"{results['mazes']} mazes of {settings.size} × {settings.size}"
     reached = {row["round"]: row["scored_steps"] for row in results["rows"]}
     counts = [[name(row), *(f"{row[count]:,}" for count in USAGE)] for row in results["usage"]]
     lines = [
-        f"{mazes}, rollouts of each: {settings.rollouts}, {arms.seeds_in_words(settings.seed)}.",
-        arms.parts_used(results["config"]),
+        f"{mazes}, rollouts of each: {settings.rollouts}, {printing.seeds_in_words(settings.seed)}.",
+        printing.parts_used(results["config"]),
         f"Losses are on the steps that all arms reached: by round, {', '.join(map(str, reached.values()))}.\n",
-        arms.success_table(results["rows"]),
-        runs.table(["arm", *USAGE], counts) + "\n",
+        printing.success_table(results["rows"]),
+        printing.table(["arm", *USAGE], counts) + "\n",
     ]
     for arm_name in dict.fromkeys(map(name, results["bias"])):
         estimates = [row for row in results["bias"] if name(row) == arm_name]
@@ -468,19 +467,19 @@ def describe(settings: Settings, results: Results) -> str:
         for row, words in zip(estimates, own_data.bias_lines(estimates, not estimates[0]["repaired"]), strict=True):
             lines.append(f"  round {row['round']}: " + "\n    ".join(words))
     for row in results["differences"]:
-        gain = runs.estimate(row["success"], row["success_ci"], "+.3f")
+        gain = printing.estimate(row["success"], row["success_ci"], "+.3f")
         lines.append(f"Paired, ({name(row)}) − ({row['minus']}): {gain}")
 
     scored = arms.curves(results["rows"])
     for title, pair in arms.chat_figures(scored).items():
-        lines += [title, *(f"  {line}" for line in arms.chat_figure_lines(results, *pair))]
+        lines += [title, *(f"  {line}" for line in printing.chat_figure_lines(results, *pair))]
     for arm in list_arms(settings):
         if arm not in scored:
-            lines.append(runs.printable(f"{arm}: no reply was readable, so there is no success rate."))
+            lines.append(printing.printable(f"{arm}: no reply was readable, so there is no success rate."))
     if lost := sum(row["lost"] for row in results["usage"]):
         lines.append(f"{lost:,} conversations ended without a readable reply. Scored ones count as failures.")
     for reason, count in results["rejections"].items():
-        lines.append(runs.printable(f"The server rejected {count:,} prompts: {reason}"))
+        lines.append(printing.printable(f"The server rejected {count:,} prompts: {reason}"))
     if dropped := [name for name in results["dropped"] if name != "max_tokens"]:  # that one is only renamed
         lines.append(f"Not taken by this server, and not sent: {', '.join(dropped)}.")
-    return "\n".join([*lines, arms.summary(results["rows"], shares=[])])
+    return "\n".join([*lines, printing.summary(results["rows"], shares=[])])

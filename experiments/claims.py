@@ -15,9 +15,8 @@ import numpy as np
 
 import maze
 import parity
-from experiments import arms, chained_parity, mazes, runs
-from experiments.arms import Arm, Row
-from experiments.runs import Results
+from experiments import arms, chained_parity, mazes, printing, runs
+from experiments.arms import Arm, Results, Row
 from experiments.settings import CALIBRATORS, DEVICES, SEEDS, setting, stream
 
 EXACT = 1e-12
@@ -54,7 +53,7 @@ class Effect(NamedTuple):
     high: float
 
     def shown(self, form: str = "+.4f") -> str:
-        return runs.estimate(self.size, (self.low, self.high), form)
+        return printing.estimate(self.size, (self.low, self.high), form)
 
 
 class Claim(NamedTuple):
@@ -102,7 +101,7 @@ def run(settings: Settings, folder: Path) -> Results:
 def describe(settings: Settings, results: Results) -> str:
     caveats = list(dict.fromkeys(row["caveat"] for row in results["rows"] if row["caveat"]))
     lines = [
-        f"Preset {settings.preset}, {arms.seeds_in_words(settings.seed)}. Brackets are 90% intervals, paired by maze."
+        f"Preset {settings.preset}, {printing.seeds_in_words(settings.seed)}. Brackets: 90% intervals, paired by maze."
     ]
     for group in dict.fromkeys(row["group"] for row in results["rows"]):
         claims = [row for row in results["rows"] if row["group"] == group]
@@ -262,7 +261,7 @@ def play_mazes(settings: mazes.Settings) -> tuple[Results, Success, Success]:
     def by_round(success: dict[Arm, list[Any]]) -> Success:
         return {arm: np.stack(seeds, axis=1) for arm, seeds in success.items()}  # (rounds, seeds, mazes)
 
-    return arms.over_seeds(settings.seed, play), by_round(by_argmax), by_round(by_sampling)
+    return runs.over_seeds(settings.seed, play), by_round(by_argmax), by_round(by_sampling)
 
 
 def generator(moves: np.ndarray) -> Claim:

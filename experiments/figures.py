@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 import maze
-from experiments.arms import REPAIRS, Arm, Played, Row, chat_figure_lines, chat_figures, curves, parts_used, spread
-from experiments.runs import Results
+from experiments.arms import Arm, Played, Results, Row, chat_figures, curves
+from experiments.printing import REPAIRS, chat_figure_lines, parts_used, spread
 
 # Each kind of curve has a colour of Okabe and Ito's, which colour-blind readers can tell apart. Curves may lie on top
 # of each other, so it also has a line, a marker and a marker size. Repairs are small, so that the honest curve shows.

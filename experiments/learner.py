@@ -25,8 +25,8 @@ import torch.distributed as dist
 import collabgap
 import gpt
 from collabgap import Speaker, Turn
-from experiments import runs
-from experiments.settings import InputError, Training, stream
+from experiments import printing
+from experiments.settings import InputError, Training, is_first_process, processes, stream
 
 Network = gpt.CausalGPT | gpt.GridNet
 Tensors = dict[str, torch.Tensor]
@@ -78,7 +78,7 @@ class Learner:
         for k, path in enumerate(paths, 1):
             label = f"{protocol}, round {k} of {rounds}"
             if path.exists():
-                runs.say(f"{label}: reused {path}")
+                printing.say(f"{label}: reused {path}")
             else:
                 data = self.training_set(speakers, data)
                 trainer = self.trainer(data, on_processes(self.fresh_model(k)))
@@ -117,7 +117,7 @@ class Learner:
         losses: deque[torch.Tensor] = deque(maxlen=100)
         padding = np.mean(self.encode(*data.next_input).rows < 0)  # grid network only: it would dilute the loss
         last_saved = time.monotonic()
-        with runs.Progress(label, trainer.plan.steps, trainer.done, later_steps) as progress:
+        with printing.Progress(label, trainer.plan.steps, trainer.done, later_steps) as progress:
             while trainer.done < trainer.plan.steps:
                 if time.monotonic() - last_saved > CHECKPOINT_SECONDS:
                     write(checkpoint, trainer.state(), {})
@@ -136,9 +136,9 @@ class Learner:
         probe = [x if x is None else x[:8] for x in data.next_input]  # load() checks the network's output on these
         write(path, model.state_dict(), {"settings": self.task, "probe": probe, "logits": self.logits(model, *probe)})
         checkpoint.unlink(missing_ok=True)
-        if runs.processes() > 1:
+        if processes() > 1:
             dist.barrier()  # the first process saves, and no other may look for the file before it has
-        runs.say(f"{label}: trained on {device}, final loss {loss:.4f}")
+        printing.say(f"{label}: trained on {device}, final loss {loss:.4f}")
 
     def speaker(self, model: Network, protocol: str) -> Speaker:
         """The network as a speaker for collabgap.converse, which sends what the protocol makes of its forecast."""
@@ -216,11 +216,11 @@ class Learner:
                 speakers.append(miniature.speaker(trainer.model, protocol))
             checked_message(miniature.training_set(speakers, data).turns[-1], protocol)  # the last round's too
 
-        if any(settings.models_folder.glob("*.partial.npz")) and runs.is_first_process():
+        if any(settings.models_folder.glob("*.partial.npz")) and is_first_process():
             from experiments import migrate
 
             migrate.stopped_run(vars(settings) | self.task, self.seed, protocol, paths)
-        if runs.processes() > 1:
+        if processes() > 1:
             dist.barrier()
         return paths
 
@@ -277,7 +277,7 @@ def checked_message(turn: Turn, protocol: str) -> np.ndarray:
 
 
 def write(path: Path, tensors: Tensors, header: dict[str, Any]) -> None:
-    if not runs.is_first_process():
+    if not is_first_process():
         return
     arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in tensors.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -318,7 +318,7 @@ def choose_device(name: str) -> torch.device:
         name = "cuda" if present["cuda"] else "cpu"
     if not present.get(name):
         raise InputError(f"--device {name} is not present here: use --device cpu")
-    if name != "cuda" or runs.processes() == 1:
+    if name != "cuda" or processes() == 1:
         return torch.device(name)
     if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
         raise InputError(f"there are more processes than GPUs ({torch.cuda.device_count()}): start fewer")
@@ -335,7 +335,7 @@ def keep_freed_memory() -> None:
 
 def on_processes(model: Network) -> torch.nn.Module:
     """Under torchrun, the model wrapped so that gpt.Trainer shares each batch among the processes."""
-    if runs.processes() == 1:
+    if processes() == 1:
         return model
     return torch.nn.parallel.DistributedDataParallel(model)
 
@@ -343,10 +343,10 @@ def on_processes(model: Network) -> torch.nn.Module:
 def join_processes(settings: Training) -> None:
     """Under torchrun, connect to the other processes."""
     device = choose_device(settings.device)
-    if runs.processes() == 1 or dist.is_initialized():
+    if processes() == 1 or dist.is_initialized():
         return
-    if settings.batch < runs.processes():
-        raise InputError(f"--batch {settings.batch} cannot be shared among {runs.processes()} processes: raise it")
+    if settings.batch < processes():
+        raise InputError(f"--batch {settings.batch} cannot be shared among {processes()} processes: raise it")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")

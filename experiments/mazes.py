@@ -16,11 +16,10 @@ import collabgap
 import gpt
 import maze
 from collabgap import Speaker
-from experiments import arms, maze_sets, runs
-from experiments.arms import Arm, Played, Talk
+from experiments import arms, maze_sets, printing, runs
+from experiments.arms import Arm, Played, Results, Talk
 from experiments.learner import Encoded, Learner, as_text, checked_message
 from experiments.maze_sets import Mazes, MazeSource
-from experiments.runs import Results
 from experiments.settings import (
     CALIBRATED,
     CALIBRATORS,
@@ -151,7 +150,7 @@ PRESETS = {
 
 def run(settings: Settings, folder: Path) -> Results:
     given = maze_sets.read(settings.test_mazes, settings.size)
-    return arms.over_seeds(settings.seed, lambda seed: run_seed(settings, seed, given, folder)) | {"given_mazes": given}
+    return runs.over_seeds(settings.seed, lambda seed: run_seed(settings, seed, given, folder)) | {"given_mazes": given}
 
 
 def run_seed(settings: Settings, seed: int, given_mazes: str, folder: Path) -> Results:
@@ -161,7 +160,7 @@ def run_seed(settings: Settings, seed: int, given_mazes: str, folder: Path) -> R
     played = play(settings, seed, list_arms(settings), agents, test)
     if settings.transcripts:
         for arm, talk in played.items():
-            name = arms.seeded_name(f"{arm.model}-{arm.slug}", seed, settings.seed)
+            name = runs.seeded_name(f"{arm.model}-{arm.slug}", seed, settings.seed)
             write_transcript(folder / f"{name}.csv", talk, test)
     return {
         "mazes": len(test.walls),
@@ -177,7 +176,7 @@ def play(settings: Settings, seed: int, chosen: list[Arm], agents: dict[str, lis
     played = play_oracle([arm for arm in chosen if arm.model == "oracle"], settings, test)  # empty by default
     calibration = source(settings, seed).draw("calibrate", settings.n_calibrate)
     agents = {protocol: [remembering(first), *later] for protocol, (first, *later) in agents.items()}
-    with runs.Progress("playing the arms", len(chosen), len(played)) as progress:
+    with printing.Progress("playing the arms", len(chosen), len(played)) as progress:
         for arm in [arm for arm in chosen if arm.model == "gpt"]:
             speakers = distorted(agents[arm.protocol], arm)
             if arm.calibrate != "none":
@@ -327,7 +326,7 @@ def play_oracle(chosen: Sequence[Arm], settings: Settings, test: Mazes) -> Playe
 
     played = {arm: Talk(*np.empty((2, settings.rounds, 1, len(row), 4))) for arm in chosen}
     deals, deal_of_maze = np.unique(test.owner, axis=0, return_inverse=True)
-    with runs.Progress("the oracle's deals", len(deals)) as progress:
+    with printing.Progress("the oracle's deals", len(deals)) as progress:
         for i, owner in enumerate(deals):
             views = [collabgap.partition(view) for view in maze.views(walls, owner, steps, test.agents)]
             here = deal_of_maze.ravel()[test.steps.maze] == i
@@ -343,8 +342,8 @@ def play_oracle(chosen: Sequence[Arm], settings: Settings, test: Mazes) -> Playe
 
 
 def describe(settings: Settings, results: Results) -> str:
-    table = arms.success_table(results["rows"])
-    return f"{heading(settings, results)}\n\n{table}\n{arms.summary(results['rows'], results['won_back'])}"
+    table = printing.success_table(results["rows"])
+    return f"{heading(settings, results)}\n\n{table}\n{printing.summary(results['rows'], results['won_back'])}"
 
 
 def heading(settings: Settings, results: Results) -> str:
@@ -354,7 +353,7 @@ def heading(settings: Settings, results: Results) -> str:
         origin = "given"
     mazes = f"{results['mazes']:,} {origin} {settings.size} × {settings.size} mazes"
     agents = "one agent" if settings.agents == 1 else f"{settings.agents} agents"
-    lines = [f"{mazes}, {agents}, {arms.seeds_in_words(settings.seed)}.", arms.parts_used(results["config"])]
+    lines = [f"{mazes}, {agents}, {printing.seeds_in_words(settings.seed)}.", printing.parts_used(results["config"])]
     if GRID.is_met(settings):
         lines.append("That network is no GPT: --preset faithful, the default, is the paper's GPT.")
     elif GPT.is_met(settings) and settings.distances:
@@ -406,10 +405,12 @@ def describe_sweep(settings: Settings, results: Results) -> str:
     lines = []
     for arm in dict.fromkeys(arm.uncalibrated for arm in final):
         repaired = [final.get(replace(arm, calibrate=repair)) for repair in repairs]
-        cells = [runs.estimate(row["success"], row["success_ci"]) if row else "-" for row in repaired]
+        cells = [printing.estimate(row["success"], row["success_ci"]) if row else "-" for row in repaired]
         lines.append([arm, *cells, information_lost(arm)])
-    caption = f"Success after round {settings.rounds} [{arms.spread(results['rows'])}], by distortion and calibration."
-    table = runs.table(["reports", *repairs, "not invertible"], lines)
+    caption = (
+        f"Success after round {settings.rounds} [{printing.spread(results['rows'])}], by distortion and calibration."
+    )
+    table = printing.table(["reports", *repairs, "not invertible"], lines)
     return f"{heading(settings, results)}\n{caption}\n\n{table}"
 
 

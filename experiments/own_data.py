@@ -20,9 +20,8 @@ import numpy as np
 
 import calibrate
 import collabgap
-from experiments import arms, runs, transcripts
-from experiments.arms import Row
-from experiments.runs import Results
+from experiments import arms, printing, transcripts
+from experiments.arms import Results, Row
 from experiments.settings import CALIBRATORS, SEEDS, InputError, Need, setting, stream
 from experiments.transcripts import Transcript
 
@@ -116,7 +115,7 @@ def fit_rounds(settings: Settings, log: Transcript, results: Results, new: Path)
     first = len(rounds) + 1
     last = first if settings.extend else results["rounds"]
     least = LEAST_GROUPS if settings.extend else 2  # a round that joins a deployment stays, so it must be judged
-    with runs.Progress("calibrating round", last, len(rounds)) as progress:
+    with printing.Progress("calibrating round", last, len(rounds)) as progress:
         for k in range(first, last + 1):
             data = examples(log, k)
             if data.count_groups() < least:  # such as the last rounds of one long conversation
@@ -393,13 +392,13 @@ def confidence_in_words(row: Row) -> str:
         words = "underconfident" if high > 0 else "the reports point away from the correct action"
     elif low > 1:  # reports that were cut off at zero hide some of it
         words = "overconfident, by this much or more" if row["clipped"] else "overconfident"
-    return f"c = {runs.estimate(row['confidence'], (low, high), '.2f')}: {words}"
+    return f"c = {printing.estimate(row['confidence'], (low, high), '.2f')}: {words}"
 
 
 def anchoring_in_words(row: Row) -> str:
     low, high = row["anchoring_ci"]
     words = "follows the previous message more" if low > 0 else "uses the previous message less"
-    estimate = runs.estimate(row["anchoring"], (low, high), ".2f")
+    estimate = printing.estimate(row["anchoring"], (low, high), ".2f")
     return f"; λ = {estimate}: {'no clear anchoring' if low <= 0 <= high else f'{words} than it should'}"
 
 
@@ -407,7 +406,7 @@ def anchoring_in_words(row: Row) -> str:
 
 
 def describe(settings: Settings, results: Results) -> str:
-    method = f"Calibrator: {arms.CALIBRATOR_NAMES[settings.calibrator]}, cross-validated in {settings.folds} folds."
+    method = f"Calibrator: {printing.CALIBRATOR_NAMES[settings.calibrator]}, cross-validated in {settings.folds} folds."
     if settings.apply:
         method = f"Calibrated by {settings.apply}."
     independent = "conversations. If several share a question or a person, use --group COLUMN."
@@ -432,7 +431,7 @@ def describe(settings: Settings, results: Results) -> str:
         lines.append(f"Wrote the calibrated transcript to {results['written']}")
     else:
         lines += next_steps(settings, results, has_few_groups=bool(few))
-    return "\n".join(map(runs.printable, lines))
+    return "\n".join(map(printing.printable, lines))
 
 
 def describe_round(results: Results, k: int, bias_words: str) -> list[str]:
@@ -443,12 +442,14 @@ def describe_round(results: Results, k: int, bias_words: str) -> list[str]:
         lines.append(f"Bias: {bias_words}.")
     cells = []
     for row in rows:
-        estimates = [runs.estimate(row[name], row[f"{name}_ci"]) for name in (*SCORES, "calibration_loss")]
+        estimates = [printing.estimate(row[name], row[f"{name}_ci"]) for name in (*SCORES, "calibration_loss")]
         cells.append([NAMES[row["calibrate"]], *estimates, f"{row['calibration_floor']:.3f}"])
-    lines += runs.table(["", "accuracy", "squared loss", "log loss", "calibration loss", "floor"], cells).splitlines()
+    lines += printing.table(
+        ["", "accuracy", "squared loss", "log loss", "calibration loss", "floor"], cells
+    ).splitlines()
     for row in results["differences"]:
         if row["round"] == k and is_judged:
-            change = runs.estimate(row["log_loss"], row["log_loss_ci"], "+.3f")
+            change = printing.estimate(row["log_loss"], row["log_loss_ci"], "+.3f")
             verdict = "better" if is_gain(row) else "worse" if row["clear"] else "no clear change"
             lines.append(f"log loss, {NAMES[row['arm']]} − {NAMES[row['minus']]}: {change}, {verdict}")
     return lines

@@ -1,4 +1,4 @@
-"""What a run leaves behind: its folder, and its progress and tables in the terminal.
+"""What a run leaves behind: its folder, and its results.json.
 
 A run writes its files into OUT/.new, and results.json last, which lists them. Only then are they moved into OUT, and
 whatever they replace is copied to OUT/old/TIME first. So a run that stops leaves the earlier one whole.
@@ -7,25 +7,22 @@ whatever they replace is copied to OUT/old/TIME first. So a run that stops leave
 from __future__ import annotations
 
 import filecmp
-import importlib.util
 import json
-import math
 import os
 import shutil
 import sqlite3
-import sys
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import fields
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
-from experiments.settings import InputError
+from experiments.arms import Results
+from experiments.printing import say
+from experiments.settings import InputError, is_first_process
 
-Results = dict[str, Any]
 Settings = TypeVar("Settings")
 
 FORMAT = 1
@@ -188,94 +185,21 @@ def stored_settings(kind: type[Settings], results: Results, **changes: Any) -> S
     return kind(**stored | changes)
 
 
-# The terminal. Standard output is for results, and standard error for everything else.
+# Several seeds
 
 
-def processes() -> int:
-    """How many processes torchrun has started, or 1."""
-    return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+def over_seeds(seeds: Sequence[int], run: Callable[[int], Results]) -> Results:
+    """run(seed) for each seed. Their lists of rows are joined, and every row names its seed."""
+    results: Results = {}
+    for seed in dict.fromkeys(seeds):
+        if len(seeds) > 1:
+            say(f"Seed {seed}")
+        for name, value in run(seed).items():
+            if isinstance(value, list):
+                value = results.get(name, []) + [row | {"seed": seed} for row in value]
+            results[name] = value
+    return results
 
 
-def is_first_process() -> bool:
-    """Under torchrun, only the first process prints and writes."""
-    return processes() == 1 or os.environ["RANK"] == "0"
-
-
-def say(line: str) -> None:
-    if is_first_process():
-        print(printable(line), file=sys.stderr, flush=True)
-
-
-def can_draw() -> bool:
-    if importlib.util.find_spec("matplotlib") is None:
-        say("For figures: pip install matplotlib, then run the plot command.")
-        return False
-    return True
-
-
-def printable(text: str) -> str:
-    """Replace control characters, so that text from a file or a model cannot steer the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Aligned columns. An empty row is a blank line."""
-    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(len(row[i]) for row in cells if row) for i in range(len(header))]
-    lines = ["  ".join(map(str.ljust, row, widths)) for row in cells]
-    return "\n".join(line.rstrip() for line in lines)
-
-
-def bar(share: float, width: int = 20) -> str:
-    filled = round(share * width)
-    return "█" * filled + "·" * (width - filled)
-
-
-def estimate(value: float, interval: Sequence[float], form: str = ".3f") -> str:
-    return f"{value:{form}} [{interval[0]:{form}}, {interval[1]:{form}}]"
-
-
-def duration(seconds: float) -> str:
-    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.1f} {unit}"
-    return f"{seconds:.0f} s"
-
-
-class Progress:
-    """Progress with the time left. `later` is the work that follows this stage, in the units of `total`.
-
-    In a terminal one line is redrawn. In a log, a line is added every half minute.
-    """
-
-    def __init__(self, label: str, total: int, done: int = 0, later: float = 0) -> None:
-        self._label = label
-        self._total = total
-        self._done_before = done
-        self._later = later
-        self._in_terminal = sys.stderr.isatty()
-        self._started = time.monotonic()
-        self._last_shown = -math.inf
-
-    def __enter__(self) -> Self:
-        return self
-
-    def update(self, done: int, note: str = "") -> None:
-        now = time.monotonic()
-        pause = 0.2 if self._in_terminal else 30
-        is_due = now - self._started > 1 and now - self._last_shown > pause
-        if not is_due or not self._done_before < done < self._total or not is_first_process():
-            return
-        seconds_each = (now - self._started) / (done - self._done_before)
-        left = seconds_each * (self._total - done + self._later)
-        parts = [f"{done:,} of {self._total:,}", note, f"about {duration(left)} left"]
-        line = printable(f"{self._label}: {', '.join(filter(None, parts))}")
-        if self._in_terminal:
-            print(f"\r{line:<79}", end="", file=sys.stderr, flush=True)
-        else:
-            print(line, file=sys.stderr, flush=True)
-        self._last_shown = now
-
-    def __exit__(self, *error: object) -> None:
-        if self._in_terminal and self._last_shown > -math.inf:
-            print(f"\r{'':<79}\r", end="", file=sys.stderr, flush=True)
+def seeded_name(name: str, seed: int, seeds: Sequence[int]) -> str:
+    return f"{name}-seed{seed}" if len(seeds) > 1 else name

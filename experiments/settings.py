@@ -7,6 +7,7 @@ that is declared with setting(). A plain field has no flag, and only a preset se
 from __future__ import annotations
 
 import math
+import os
 import zlib
 from collections.abc import Callable, Collection
 from dataclasses import MISSING, dataclass, field, replace
@@ -111,3 +112,13 @@ def check_product(limit: int, **sizes: int) -> None:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def processes() -> int:
+    """How many processes torchrun has started, or 1."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+
+
+def is_first_process() -> bool:
+    """Under torchrun, only the first process prints and writes."""
+    return processes() == 1 or os.environ["RANK"] == "0"

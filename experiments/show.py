@@ -10,10 +10,9 @@ from typing import Any, Self
 import numpy as np
 
 import maze
-from experiments import arms, maze_sets, runs
-from experiments.arms import Arm, Played
+from experiments import arms, maze_sets, printing, runs
+from experiments.arms import Arm, Played, Results
 from experiments.maze_sets import Mazes
-from experiments.runs import Results
 from experiments.settings import DEVICES, InputError, Need, setting
 
 AGENTS = ("Alice", "Bob", "Carol", "Dave")
@@ -56,14 +55,14 @@ def run(settings: Settings) -> None:
 
     move = test.steps.move[step]
     title = f"Maze {test.steps.maze[step] + skipped + 1}, move {test.moves_made[step] + 1}"
-    title += f". The correct move is {maze.MOVES[move]}.\n{arms.parts_used(results['config'])}"
+    title += f". The correct move is {maze.MOVES[move]}.\n{printing.parts_used(results['config'])}"
     names = [AGENTS[i] if i < len(AGENTS) else f"agent {i + 1}" for i in range(test.agents)]
     views = {
         name: view[step] for name, view in zip([*names, "whole maze"], [*test.views, test.whole_view], strict=True)
     }
     talks = {arm: arms.Talk(talk.forecasts[:, 0, step], talk.messages[:, 0, step]) for arm, talk in played.items()}
     print(f"{title}\n\n{as_text(views, talks, move)}")
-    if runs.can_draw():
+    if printing.can_draw():
         from experiments import figures
 
         if settings.case == "any":  # a sweep has dozens of arms: draw two protocols, and the headline bias and repair
@@ -72,7 +71,7 @@ def run(settings: Settings) -> None:
             talks = {arm: talk for arm, talk in talks.items() if arm in drawn}
         with runs.writing(settings.out) as new:
             figures.conversation(title, views, talks, move).savefig(new / "conversation.png", dpi=130)
-        runs.say(f"Drew {Path(settings.out, 'conversation.png')}.")
+        printing.say(f"Drew {Path(settings.out, 'conversation.png')}.")
 
 
 def case_arms(rows: list[arms.Row], case: str) -> list[Arm]:
@@ -147,7 +146,9 @@ def clearest_step(played: Played, test: Mazes, candidates: np.ndarray, case: str
 
 def as_text(views: dict[str, np.ndarray], talks: Played, move: int) -> str:
     grids = [grid_lines(view) for view in views.values()]
-    blocks = [runs.table([f" {name}" for name in views], list(zip(*grids, strict=True))) + "\nThe walker is at [ ]."]
+    blocks = [
+        printing.table([f" {name}" for name in views], list(zip(*grids, strict=True))) + "\nThe walker is at [ ]."
+    ]
     for arm, talk in talks.items():
         header = ["", *maze.MOVES, "decision"]
         header[1 + move] += " (correct)"
@@ -156,7 +157,7 @@ def as_text(views: dict[str, np.ndarray], talks: Played, move: int) -> str:
             header.append("sent")
             for line, message in zip(lines, talk.messages, strict=True):
                 line.append(", ".join(f"{name} {p:.0%}" for name, p in zip(maze.MOVES, message, strict=True) if p))
-        blocks.append(f"{runs.printable(str(arm))}\n{runs.table(header, lines)}")
+        blocks.append(f"{printing.printable(str(arm))}\n{printing.table(header, lines)}")
     return "\n\n".join(blocks)
 
 
@@ -164,7 +165,7 @@ def forecast_cells(p: np.ndarray, move: int) -> list[str]:
     if np.isnan(p[0]):
         return ["-", "-", "-", "-", "no forecast"]
     mark = "✓" if p.argmax() == move else "✗"
-    return [*(f"{runs.bar(x, 10)} {x:.2f}" for x in p), f"{maze.MOVES[p.argmax()]} {mark}"]
+    return [*(f"{printing.bar(x, 10)} {x:.2f}" for x in p), f"{maze.MOVES[p.argmax()]} {mark}"]
 
 
 def grid_lines(view: np.ndarray) -> list[str]:

@@ -15,7 +15,7 @@ from hypothesis import settings
 
 import gpt
 import train
-from experiments import runs
+from experiments import printing, runs
 
 ROOT = Path(__file__).parents[1]
 
@@ -45,7 +45,7 @@ def cli(capsys, monkeypatch):
     """
 
     def run(line, status=0, figures=False):
-        monkeypatch.setattr(runs, "can_draw", lambda: figures)
+        monkeypatch.setattr(printing, "can_draw", lambda: figures)
         got = train.main(shlex.split(line))
         out, run.stderr = capsys.readouterr()
         assert got == status, run.stderr

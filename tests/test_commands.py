@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 import collabgap
 import gpt
 import train
-from experiments import arms, chat, claims, figures, mazes, own_data, runs, transcripts
+from experiments import arms, chat, claims, figures, mazes, own_data, printing, runs, transcripts
 from experiments.arms import Arm
 from experiments.settings import InputError
 from tests.support import ROOT, SMOKE, contents, curve, python
@@ -43,7 +43,7 @@ class TestResults:
 
     def test_progress_shows_its_note_and_the_time_left(self, capsys, monkeypatch):
         monkeypatch.setattr(time, "monotonic", iter([0, 10]).__next__)
-        runs.Progress("round 1", total=100, later=100).update(50, "loss 0.25")
+        printing.Progress("round 1", total=100, later=100).update(50, "loss 0.25")
         monkeypatch.undo()
         assert capsys.readouterr().err == "round 1: 50 of 100, loss 0.25, about 30 s left\n"
 

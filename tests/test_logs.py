@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 import calibrate
 import collabgap
 import train
-from experiments import own_data, runs, transcripts
+from experiments import own_data, printing, runs, transcripts
 from experiments.settings import InputError
 from tests.support import ROOT, bayes_forecasts, contents, curve, dirichlet_forecasts, posix_only
 
@@ -439,7 +439,7 @@ class TestDeploying:
         assert contents("runs/calibrate") == before
 
     def test_no_sequence_of_commands_takes_a_deployment_backwards(self, monkeypatch):
-        monkeypatch.setattr(runs, "can_draw", lambda: False)
+        monkeypatch.setattr(printing, "can_draw", lambda: False)
         DEPLOY.parent.mkdir(parents=True)
         rng = random.Random(0)
         logs = []

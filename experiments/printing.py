@@ -1,0 +1,169 @@
+"""What a run prints: progress on the standard error stream, and tables and sentences on the standard output."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any, Self
+
+from experiments.arms import Arm, Results, Row, averaged, curves, headline
+from experiments.settings import is_first_process
+
+REPAIRS = {"conv": "conversation calibration", "self": "self-calibration", "rare": "the rare-action rule"}
+CALIBRATOR_NAMES = {"paper": "the paper's MLP", "tuned": "our tuned calibrator"}
+NETWORK_NAMES = {"text": "the paper's causal GPT", "fast": "our grid network"}  # by --encoding
+
+
+def say(line: str) -> None:
+    if is_first_process():
+        print(printable(line), file=sys.stderr, flush=True)
+
+
+def can_draw() -> bool:
+    if importlib.util.find_spec("matplotlib") is None:
+        say("For figures: pip install matplotlib, then run the plot command.")
+        return False
+    return True
+
+
+def printable(text: str) -> str:
+    """Replace control characters, so that text from a file or a model cannot steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Aligned columns. An empty row is a blank line."""
+    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(len(row[i]) for row in cells if row) for i in range(len(header))]
+    lines = ["  ".join(map(str.ljust, row, widths)) for row in cells]
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def bar(share: float, width: int = 20) -> str:
+    filled = round(share * width)
+    return "█" * filled + "·" * (width - filled)
+
+
+def estimate(value: float, interval: Sequence[float], form: str = ".3f") -> str:
+    return f"{value:{form}} [{interval[0]:{form}}, {interval[1]:{form}}]"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+class Progress:
+    """Progress with the time left. `later` is the work that follows this stage, in the units of `total`.
+
+    In a terminal one line is redrawn. In a log, a line is added every half minute.
+    """
+
+    def __init__(self, label: str, total: int, done: int = 0, later: float = 0) -> None:
+        self._label = label
+        self._total = total
+        self._done_before = done
+        self._later = later
+        self._in_terminal = sys.stderr.isatty()
+        self._started = time.monotonic()
+        self._last_shown = -math.inf
+
+    def __enter__(self) -> Self:
+        return self
+
+    def update(self, done: int, note: str = "") -> None:
+        now = time.monotonic()
+        pause = 0.2 if self._in_terminal else 30
+        is_due = now - self._started > 1 and now - self._last_shown > pause
+        if not is_due or not self._done_before < done < self._total or not is_first_process():
+            return
+        seconds_each = (now - self._started) / (done - self._done_before)
+        left = seconds_each * (self._total - done + self._later)
+        parts = [f"{done:,} of {self._total:,}", note, f"about {duration(left)} left"]
+        line = printable(f"{self._label}: {', '.join(filter(None, parts))}")
+        if self._in_terminal:
+            print(f"\r{line:<79}", end="", file=sys.stderr, flush=True)
+        else:
+            print(line, file=sys.stderr, flush=True)
+        self._last_shown = now
+
+    def __exit__(self, *error: object) -> None:
+        if self._in_terminal and self._last_shown > -math.inf:
+            print(f"\r{'':<79}\r", end="", file=sys.stderr, flush=True)
+
+
+# Scores in words
+
+
+def seeds_in_words(seeds: Sequence[int]) -> str:
+    return f"seed {seeds[0]}" if len(seeds) == 1 else f"means of seeds {', '.join(map(str, seeds))}"
+
+
+def parts_used(config: dict[str, Any]) -> str:
+    """Who spoke in a maze or llm run, and which calibrator repaired them."""
+    model = config["model"]
+    if config["command"] == "llm":
+        text = f"Model: {model[0]}." if len(model) == 1 else f"Model: {model[0]} as Alice and {model[1]} as Bob."
+    elif "gpt" in model:
+        text = f"Network: {NETWORK_NAMES[config['encoding']]}, {config['layers']} layers of width {config['width']}."
+    else:
+        text = "The exact Bayes oracle speaks."
+    if {"self", "conv"} & set(config["calibrate"]):
+        text += f" Calibrator: {CALIBRATOR_NAMES[config['calibrator']]}."
+    return printable(text)
+
+
+def success_table(rows: list[Row]) -> str:
+    lines: list[list[object]] = []
+    for arm, curve in curves(rows).items():
+        for row in curve:
+            name = arm if row["round"] == 1 else ""
+            success = estimate(row["success"], row["success_ci"])
+            loss = f"{row['calibration_loss']:.3f} ({row['calibration_floor']:.3f})" if row["scored_steps"] else "-"
+            lines.append([name, row["round"], success, bar(row["success"]), loss])
+        lines.append([])
+    legend = (
+        "An arm is one way to talk. Success is the share of mazes with every move right.\n"
+        "The floor is the calibration loss that perfect calibration would show by chance."
+    )
+    scores = table(["arm", "round", f"success [{spread(rows)}]", "", "calibration loss (floor)"], lines)
+    return f"{legend}\n\n{scores}"
+
+
+def summary(rows: list[Row], shares: list[Row]) -> str:
+    """The last round in one sentence: the honest arms, then the headline arm."""
+    solved = {arm: f"{curve[-1]['success']:.1%}" for arm, curve in curves(rows).items()}
+    parts = [f"{solved[arm]} with {arm}" for arm in solved if arm == arm.honest]
+    arm = headline(rows)
+    if arm.uncalibrated != arm.honest:
+        parts.append(f"{solved[arm.uncalibrated]} with {'bias' if arm.biased else 'reports'} {arm.uncalibrated}")
+    if arm.calibrate != "none":
+        parts.append(f"and {solved[arm]} after {REPAIRS[arm.calibrate]}")
+    for row in curves(shares).get(arm, []):
+        parts.append(f"which wins back {estimate(row['share'], row['share_ci'], '.1%')} of the drop in success")
+    last_round = max(row["round"] for row in rows)
+    return printable(f"After round {last_round}, the share of mazes solved is {', '.join(parts)}.")
+
+
+def spread(rows: list[Row]) -> str:
+    """What the brackets and bars around the curves of these rows mean."""
+    seeds = {row.get("seed") for row in rows}
+    return "90% CI" if len(seeds) == 1 else f"range of {len(seeds)} seeds"
+
+
+def chat_figure_lines(results: Results, arm: Arm, rival: Arm) -> list[str]:
+    """What such a figure is about: the paired difference in the last round's success, and for Figure 8 the cost."""
+    lines = []
+    if paired := [row for row in results["differences"] if (row["arm"], row["minus"]) == (str(arm), str(rival))]:
+        gain = averaged(paired)
+        lines.append(f"({arm}) − ({rival}): {estimate(gain['success'], gain['success_ci'], '+.3f')}")
+    if rival.protocol == "sampled":
+        for name in map(str, [arm.uncalibrated, arm, rival]):
+            calls = sum(row["calls"] for row in results["usage"] if row["arm"] == name)
+            lines.append(f"{name}: {calls:,} generations" + ", with those for fitting" * (name == str(arm)))
+    return lines
