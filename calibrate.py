@@ -1,12 +1,12 @@
-"""Measuring and repairing the reports in a conversation (§4, App. E.3). Copy the file whole: it needs NumPy alone.
+"""Measuring and repairing the reports in a conversation (§4, App. E.3). It needs NumPy alone.
 
 From the paper:  calibration_loss (App. E.3.2), and MLP, the calibrator of §5.2.
 Ours, after it:  the tuned Calibrator, the loss's noise floor, the estimate of c and λ, and files.
 
     n, d  the number of rows, and of actions
-    p     (n, d): the speaker's reports, as a list, an array, a tensor or a table with named columns
+    p     (n, d): the speaker's reports
     prev  (n, d): the message that the speaker had received, or None
-    y     (n,): the correct action's position, or its name where the actions have names
+    y     (n,): the correct action, as the position of its column in p
     u     the uniform forecast, 1 / d
 
 Fitted with prev, a calibrator is the paper's conversation calibration. Without it, it is self-calibration.
@@ -18,10 +18,8 @@ from __future__ import annotations
 import json
 import math
 import os
-import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -31,33 +29,33 @@ import numpy as np
 
 
 def calibration_loss(p: Any, y: Any, prev: Any = None, bins: int = 10) -> float:
-    """App. E.3.2: Σ (n_cell / n) ‖mean forecast − mean outcome‖₂, over the joint bins of p and prev.
-
-    This is a score. No calibrator is trained on it.
-    """
-    p, y, prev, _ = _checked_rows(p, y, prev)
-    return _binned_loss(p, y, _cells(p, prev, bins))
-
-
-def _binned_loss(p: np.ndarray, y: np.ndarray, cell: np.ndarray) -> float:
-    error = p - _onehot(y, p.shape[1])  # (n, d): forecast − outcome
+    """App. E.3.2: Σ (n_cell / n) ‖mean forecast − mean outcome‖₂, over the joint bins of p and prev."""
+    p, y, prev, _ = _examples(p, y, prev)
+    n, d = p.shape
+    cell = _cells(_side_by_side(p, prev), bins)  # (n,)
     n_cell = np.bincount(cell)  # (cells,)
+    error = p - np.eye(d)[y]  # (n, d): forecast − outcome
     mean_error = _sum_by(cell, error) / n_cell[:, None]  # (cells, d)
-    return float(np.sum(n_cell / len(p) * np.linalg.norm(mean_error, axis=1)))
+    return float(np.sum(n_cell / n * np.linalg.norm(mean_error, axis=1)))
 
 
-def _cells(p: np.ndarray, prev: np.ndarray | None, bins: int) -> np.ndarray:
+def _cells(x: np.ndarray, bins: int) -> np.ndarray:
     """Each row's cell, numbered from 0. Rows share a cell if all their probabilities fall in the same bins."""
     if bins not in range(1, 10_001):
         raise ValueError(f"{bins} bins is out of range: use a whole number from 1 to 10,000")
     nudge = 1e-7 * max(bins, 10)  # 0.7 is stored a little below 0.7, and still belongs to the bin that starts there
-    cell = np.zeros(len(p), np.int64)
-    for column in _side_by_side(p, prev).T:
-        digit = np.minimum((column * bins + nudge).astype(int), bins - 1)
-        cell = cell * bins + digit  # a cell's number has one digit for each column
-        if cell.max() > 2**48:  # another digit could overflow
-            cell = _renumbered(cell)
-    return _renumbered(cell)
+    binned = np.minimum(x * bins + nudge, bins - 1).astype(np.int16, order="C")
+    rows = binned.view(f"V{binned[0].nbytes}").ravel()  # each row as one value, which sorts much faster than axis=0
+    return np.unique(rows, return_inverse=True)[1]
+
+
+def _side_by_side(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
+    return p if prev is None else np.hstack([p, prev])
+
+
+def _sum_by(group: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Add up the rows of `values` that have the same number in `group`."""
+    return np.column_stack([np.bincount(group, column) for column in values.T])
 
 
 # The paper's calibrator (§5.2, App. E.3)
@@ -70,7 +68,7 @@ class MLP:
     """The paper's calibrator: Linear(d or 2d → 16d), GELU, Linear(→ d) on raw probabilities, fitted by cross-entropy.
 
     The whitening, the penalty and the number of steps in fit() are our choices, and leave that model as it is.
-    `actions` may name the columns of p. Labels and tables are then read by those names.
+    `actions` may name the columns of p. The labels may then be those names, as text.
     """
 
     def __init__(self, seed: int = 0, actions: Sequence[str] | None = None) -> None:
@@ -81,12 +79,11 @@ class MLP:
 
     def fit(self, p: Any, y: Any, prev: Any = None) -> Self:
         """Minimise the cross-entropy with Adam, on random batches of rows."""
-        self.actions = _actions_of(p, self.actions)
-        p, y, prev, _ = _checked_rows(p, y, prev, self.actions)
+        p, y, prev, _ = _examples(p, y, prev, self.actions)
         self.uses_prev = prev is not None
         n, d = p.shape
         x = _side_by_side(p, prev)  # (n, d or 2d)
-        outcome = _onehot(y, d)  # (n, d)
+        outcome = np.eye(d, dtype=np.float32)[y]  # (n, d): one-hot
 
         # A report and the message before it are strongly correlated, which makes gradient descent slow.
         # So the network is trained on inputs that a linear map has made uncorrelated.
@@ -206,24 +203,6 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
     return odds / odds.sum(1, keepdims=True)
 
 
-def _onehot(y: np.ndarray, d: int) -> np.ndarray:
-    return y[:, None] == np.arange(d)
-
-
-def _side_by_side(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
-    return p if prev is None else np.hstack([p, prev])
-
-
-def _sum_by(group: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Add up the rows of `values` that have the same number in `group`."""
-    return np.column_stack([np.bincount(group, column) for column in values.T])
-
-
-def _renumbered(ids: np.ndarray) -> np.ndarray:
-    """0, 1, 2 and so on, in place of the distinct ids."""
-    return np.unique(ids, return_inverse=True)[1]
-
-
 # Ours: the tuned calibrator
 
 _NETWORK_ROWS = 200_000  # more rows would only add time
@@ -247,14 +226,14 @@ class Calibrator:
 
     def fit(self, p: Any, y: Any, prev: Any = None, *, groups: Any = None) -> Self:
         """`groups` has an id for each row. Rows that share one, such as a question, are not taken to be independent."""
-        self.actions = _actions_of(p, self.actions)
-        p, y, prev, group = _checked_rows(p, y, prev, self.actions, groups)
+        p, y, prev, present = _examples(p, y, prev, self.actions)
+        group = _group_numbers(groups, present)
         self.uses_prev = prev is not None
         rng = np.random.default_rng(self.seed)
         rows = rng.permutation(len(p))[:_NETWORK_ROWS]
         p = p[rows]
         prev = _take(prev, rows)
-        outcome = _onehot(y[rows], p.shape[1])
+        outcome = np.eye(p.shape[1], dtype=bool)[y[rows]]
         group = _renumbered(group[rows])
 
         weights = _fit_map(p, outcome, prev, group)
@@ -357,7 +336,10 @@ def _map_logits(theta: np.ndarray, zero: float, p: np.ndarray, prev: np.ndarray 
     The inverse treats all probabilities below 1e-12 alike, though naive Bayes, for one, says much with them. A model
     with zero > 0 skips the inverse and takes the exact logarithm, where `zero` stands in for a 0 that has underflowed.
     """
-    report = p + (p == 0) * zero if zero else _unbiased(theta, p, prev)
+    if zero:
+        report = np.where(p == 0, zero, p)
+    else:
+        report = _unbiased(theta, p, prev)
     logits = np.exp(theta[_LOG_POWER]) * np.log(report) + theta[_INTERCEPTS:] / 2
     if prev is not None:
         logits = logits + theta[_PREV_POWER] * np.log(prev + 1e-3)
@@ -367,7 +349,7 @@ def _map_logits(theta: np.ndarray, zero: float, p: np.ndarray, prev: np.ndarray 
 def _unbiased(theta: np.ndarray, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
     """§4's formula, solved for the honest forecast. Every value is positive."""
     u = 1 / p.shape[1]
-    p = p + (p == 0) * 0.002 * np.exp(2 * theta[_ZERO_VALUE])  # a reported zero was rounded or clipped
+    p = np.where(p == 0, 0.002 * np.exp(2 * theta[_ZERO_VALUE]), p)  # a reported zero was rounded or clipped
     deviation = p - u
     if prev is not None:
         deviation = deviation - theta[_ANCHORING] * (prev - u)
@@ -379,11 +361,21 @@ def _unbiased(theta: np.ndarray, p: np.ndarray, prev: np.ndarray | None) -> np.n
     return (honest + np.sqrt(honest**2 + radius**2)) / 2 + 1e-12
 
 
-def _mapped(weights: _Weights, p: np.ndarray, prev: np.ndarray | None) -> Any:
+def _mapped(weights: _Weights, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
     """The map's forecast: the weighted mean over its fitted models. Files store their thetas under "knobs"."""
-    zeros = weights.get("zeros", 0 * weights["shares"])  # a file may lack this key
-    models = zip(weights["shares"], weights["knobs"], zeros, strict=True)
-    return sum(share * _softmax(_map_logits(theta, zero, p, prev)) for share, theta, zero in models)
+    zeros = weights.get("zeros", np.zeros(len(weights["shares"])))  # a file may lack this key
+    forecast = np.zeros(p.shape)
+    for share, theta, zero in zip(weights["shares"], weights["knobs"], zeros, strict=True):
+        forecast += share * _softmax(_map_logits(theta, zero, p, prev))
+    return forecast
+
+
+class _Model(NamedTuple):
+    """A part of the map. Its parameters have normal priors around zero."""
+
+    free: list[int]  # the parameters that are fitted. The others stay at zero.
+    zero: float = 0.0  # see _map_logits
+    intercept_prior: float = 1.0  # the intercepts' standard deviation. That of the others is 1.
 
 
 def _fit_map(p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None, group: np.ndarray) -> _Weights:
@@ -397,29 +389,38 @@ def _fit_map(p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None, group:
         prev = np.asfortranarray(prev[rows])
     row_weight = 1 / _design_effect(p, outcome, prev, group[rows])
 
-    models = [
-        [_ZERO_VALUE],  # honest
-        [_ZERO_VALUE, _LOG_POWER],  # a temperature
-        [_ZERO_VALUE, _LOG_GAIN, _SMOOTHING],  # §4's c
-    ]
-    if prev is not None:
-        models += [
-            [_ZERO_VALUE, _LOG_GAIN, _SMOOTHING, _ANCHORING],  # §4's c and λ
-            [_ZERO_VALUE, _LOG_POWER, _PREV_POWER],  # the same in log space
-            [_ZERO_VALUE, _LOG_GAIN, _SMOOTHING, _ANCHORING, _LOG_POWER, _PREV_POWER],  # both
-        ]
-    candidates = [(free, 0.0) for free in models]  # each with its `zero`
-    least = p[p > 0].min()
-    if least < 1e-12:  # the temperatures again, on exact logarithms
-        candidates += [(free, least) for free in models if _LOG_POWER in free and _LOG_GAIN not in free]
-    fits = [_fit_model(free, zero, p, outcome, prev, row_weight) for free, zero in candidates]
-    free, zero = candidates[np.argmax([log_evidence for _, _, log_evidence in fits])]
-    fits.append(_fit_model([*free, *range(_INTERCEPTS, _INTERCEPTS + d)], zero, p, outcome, prev, row_weight))
+    models = _models(p, prev)
+    fits = [_fit_model(model, p, outcome, prev, row_weight) for model in models]
+    best = models[np.argmax([log_evidence for _, log_evidence in fits])]
+    temperature = models[1]
 
-    thetas, zeros, log_evidence = map(np.array, zip(*fits, strict=True))
-    shares = _softmax(log_evidence[None])[0]
+    # Intercepts: small ones for a favourite action, and large ones for reports that are far off as a whole
+    intercepts = list(range(_INTERCEPTS, _INTERCEPTS + d))
+    for base, prior in (best, 1.0), (temperature, 10.0):
+        models.append(_Model(base.free + intercepts, base.zero, prior))
+        fits.append(_fit_model(models[-1], p, outcome, prev, row_weight))
+
+    thetas = np.array([theta for theta, _ in fits])
+    zeros = np.array([model.zero for model in models])
+    [shares] = _softmax(np.array([[log_evidence for _, log_evidence in fits]]))
     kept = shares > 1e-3
     return {"knobs": thetas[kept], "zeros": zeros[kept], "shares": shares[kept]}
+
+
+def _models(p: np.ndarray, prev: np.ndarray | None) -> list[_Model]:
+    """The models without intercepts."""
+    temperatures = [[_ZERO_VALUE, _LOG_POWER]]
+    inverses = [[_ZERO_VALUE, _LOG_GAIN, _SMOOTHING]]  # of §4's c
+    if prev is not None:
+        temperatures.append([_ZERO_VALUE, _LOG_POWER, _PREV_POWER])
+        inverses.append([_ZERO_VALUE, _LOG_GAIN, _SMOOTHING, _ANCHORING])  # of c and λ
+        inverses.append([_ZERO_VALUE, _LOG_GAIN, _SMOOTHING, _ANCHORING, _LOG_POWER, _PREV_POWER])
+    honest = [_ZERO_VALUE]
+    models = [_Model(free) for free in [honest, *temperatures, *inverses]]
+    least = p[p > 0].min()
+    if least < 1e-12:  # the temperatures again, on exact logarithms
+        models += [_Model(free, zero=least) for free in temperatures]
+    return models
 
 
 def _design_effect(p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None, group: np.ndarray) -> float:
@@ -434,21 +435,23 @@ def _design_effect(p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None, 
     return max(variance / variance_if_independent, 1.0)
 
 
-_Fit = tuple[np.ndarray, float, float]  # a model's theta, its zero, and its log evidence
-
-
-def _fit_model(free: list[int], zero: float, p: np.ndarray, outcome: np.ndarray, prev: Any, row_weight: float) -> _Fit:
-    """Gauss–Newton on the log loss, with a standard normal prior on the free parameters. The others stay at zero."""
+def _fit_model(
+    model: _Model, p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None, row_weight: float
+) -> tuple[np.ndarray, float]:
+    """Gauss–Newton on the log loss and the prior. It returns theta, and the model's log evidence."""
+    free = model.free
+    precision = np.where(np.array(free) >= _INTERCEPTS, model.intercept_prior**-2, 1)  # of the prior
 
     def loss(theta: np.ndarray) -> float:
-        return row_weight * _log_losses(_map_logits(theta, zero, p, prev), outcome).sum() + theta @ theta / 2
+        log_loss = _log_losses(_map_logits(theta, model.zero, p, prev), outcome).sum()
+        return row_weight * log_loss + precision @ theta[free] ** 2 / 2
 
     theta = np.zeros(_INTERCEPTS + p.shape[1])
     current = loss(theta)
     for _ in range(40):
-        gradient, curvature = _derivatives(theta, free, zero, p, outcome, prev)
-        gradient = row_weight * gradient + theta[free]
-        curvature = row_weight * curvature + np.eye(len(free))
+        gradient, curvature = _derivatives(theta, free, model.zero, p, outcome, prev)
+        gradient = row_weight * gradient + precision * theta[free]
+        curvature = row_weight * curvature + np.diag(precision)
         step = np.zeros_like(theta)
         step[free] = -np.linalg.solve(curvature, gradient)
         step /= max(1, np.abs(step).max())
@@ -460,7 +463,8 @@ def _fit_model(free: list[int], zero: float, p: np.ndarray, outcome: np.ndarray,
         if gained < 0.01:
             break
     # Laplace's approximation, less half a nat for each parameter to favour the simple models.
-    return theta, zero, -current - np.linalg.slogdet(curvature)[1] / 2 - len(free) / 2
+    log_narrowing = np.linalg.slogdet(curvature)[1] - np.log(precision).sum()  # from the prior to the posterior
+    return theta, -current - log_narrowing / 2 - len(free) / 2
 
 
 def _derivatives(
@@ -494,17 +498,13 @@ def _derivatives(
 
 def calibration_floor(p: Any, prev: Any = None, bins: int = 10, rng: np.random.Generator | int | None = 0) -> float:
     """The loss that perfect calibration would show on this sample: outcomes are redrawn from p itself."""
-    actions = _actions_of(p, None)
-    p, prev = _reports(p, prev, actions and sorted(actions))  # so that the draws ignore the order of a table's columns
-    valid = _valid_rows(p, prev)
-    p = p[valid]
-    cell = _cells(p, _take(prev, valid), bins)
+    p, _, prev, _ = _examples(p, np.zeros(len(p)), prev)  # any labels will do: they are redrawn
     rng = np.random.default_rng(rng)
     thresholds = p.cumsum(1)[:, :-1]
     losses = []
     for _ in range(np.clip(100_000 // len(p), 2, 100)):  # a large sample needs few redraws
         y = (rng.random((len(p), 1)) >= thresholds).sum(1)
-        losses.append(_binned_loss(p, y, cell))
+        losses.append(calibration_loss(p, y, prev, bins))
     return float(np.mean(losses))
 
 
@@ -533,10 +533,11 @@ def estimate_bias(p: Any, y: Any, prev: Any = None, *, groups: Any = None) -> Bi
     Then E[onehot(y) − u] = β₀ (report − u) + β₁ (prev − u), a linear regression with c = 1 / β₀ and λ = −β₁ / β₀.
     `groups` has an id for each row. Rows that share one, such as a question, are not taken to be independent.
     """
-    p, y, prev, group = _checked_rows(p, y, prev, groups=groups)
+    p, y, prev, present = _examples(p, y, prev)
+    group = _group_numbers(groups, present)
     n, d = p.shape
     x = _side_by_side(p, prev).reshape(n, -1, d) - 1 / d  # (n, 1 or 2 regressors, d)
-    outcome = _onehot(y, d) - 1 / d  # (n, d)
+    outcome = np.eye(d)[y] - 1 / d  # (n, d)
     gram = np.einsum("nia,nja->ij", x, x)
     inverse = np.linalg.pinv(gram)
     beta = inverse @ np.einsum("nia,na->i", x, outcome)
@@ -633,7 +634,90 @@ def _restored(entry: dict[str, Any]) -> MLP | Calibrator:
     return calibrator
 
 
-# Helpers for all of the above: reading the arguments. Where one has two readings, it is refused.
+# Helpers: each takes an argument in its one form, or says what to give instead
+
+
+def _examples(p: Any, y: Any, prev: Any, actions: list[str] | None = None) -> tuple[Any, Any, Any, np.ndarray]:
+    """p, y and prev as checked arrays without the missing rows, and which of the given rows are left."""
+    p, prev, present = _reports(p, prev)
+    if not present.any():
+        raise ValueError(f"all {len(present)} rows are NaN in p or prev: give at least one row of probabilities")
+    if np.shape(y) != present.shape:
+        raise ValueError(f"y has shape {np.shape(y)}: give one label for each of the {len(present)} rows of p")
+    return p, _positions(np.asarray(y)[present], p.shape[1], actions), prev, present
+
+
+def _reports(p: Any, prev: Any) -> tuple[np.ndarray, Any, np.ndarray]:
+    """p and prev as checked arrays without the missing rows, and which of the given rows are left."""
+    p = _probabilities(p, "p")
+    present = ~np.isnan(p[:, 0])
+    if prev is None:
+        return p[present], None, present
+    if isinstance(prev, tuple) and np.ndim(prev[-1]) == 2:  # a history, of which the latest message counts
+        prev = prev[-1]
+    prev = _probabilities(prev, "prev")
+    if prev.shape != p.shape:
+        raise ValueError(f"prev has shape {prev.shape}: give it p's shape, {p.shape}")
+    present &= ~np.isnan(prev[:, 0])
+    return p[present], prev[present], present
+
+
+def _probabilities(x: Any, name: str) -> np.ndarray:
+    """(n, d), with each row scaled to a sum of 1, or all NaN."""
+    if hasattr(x, "keys") or hasattr(x, "columns"):  # nothing here reads names, so their order would decide silently
+        raise ValueError(f"{name} is a {type(x).__name__}: give an array, such as frame[columns].to_numpy()")
+    p = np.atleast_2d(np.asarray(x).astype(float, copy=False))
+    way_out = f"give rows of probabilities that sum to 1. For two actions: np.column_stack([1 - {name}, {name}])"
+    if p.ndim != 2 or p.shape[1] < 2:
+        raise ValueError(f"{name} has shape {np.shape(x)}: {way_out}")
+    total = p.sum(1)
+    good = (p >= 0).all(1) & (np.abs(total - 1) <= 0.1 + 1e-6)  # with room for float32's rounding
+    bad = ~good & ~np.isnan(p).all(1)
+    if bad.any():
+        raise ValueError(f"row {bad.argmax()} of {name} is {p[bad][0, :4]}, with sum {total[bad][0]:g}: {way_out}")
+    return p / total[:, None]
+
+
+def _positions(y: np.ndarray, d: int, actions: list[str] | None) -> np.ndarray:
+    if actions is not None:
+        y = _named_positions(y, d, actions)
+    for label in dict.fromkeys(y.tolist()):
+        if label not in range(d):
+            raise ValueError(f"y holds {label!r:.40}: give positions from 0 to {d - 1}, or a calibrator's actions=")
+    return y.astype(int)
+
+
+def _named_positions(y: np.ndarray, d: int, actions: list[str]) -> np.ndarray:
+    """The labels, with each action's name replaced by its position."""
+    names = [str(action) for action in actions]
+    if len(names) != d:
+        raise ValueError(f"p has {d} actions, and there are {len(names)} names: give one for each column")
+    # Is True the second action among yes and no? Is 1 the second among 1 and 2?
+    has_other_numbers = any(name.isdigit() and int(name) != i for i, name in enumerate(names))
+    if y.dtype == bool or (has_other_numbers and y.dtype.kind in "iuf"):
+        raise ValueError(f"the labels may be positions or names among {names!r:.60}: give the names, as text")
+    position = {name: i for i, name in enumerate(names)}
+    return np.array([position.get(label, label) for label in y.tolist()], object)
+
+
+def _group_numbers(groups: Any, present: np.ndarray) -> np.ndarray:
+    """The groups of the rows that are present, numbered from 0. Without `groups`, each row is a group of its own."""
+    if groups is None:
+        return np.arange(present.sum())
+    ids = np.asarray(groups)
+    if ids.shape != present.shape:
+        raise ValueError(f"groups has shape {ids.shape}: give one id for each of the {len(present)} rows of p")
+    missing = np.isin(ids.astype(str), ["", "None", "nan", "NaT", "<NA>"])
+    if missing.any():
+        raise ValueError(f"row {missing.argmax()} has no id in `groups`: give it one, such as a new number")
+    if ids.dtype == object:  # values of mixed types cannot be sorted, but their text can
+        ids = ids.astype(str)
+    return _renumbered(ids[present])
+
+
+def _renumbered(ids: np.ndarray) -> np.ndarray:
+    """0, 1, 2 and so on, in place of the distinct ids."""
+    return np.unique(ids, return_inverse=True)[1]
 
 
 def _checked_forecasts(calibrator: MLP | Calibrator, p: Any, prev: Any) -> np.ndarray:
@@ -644,186 +728,28 @@ def _checked_forecasts(calibrator: MLP | Calibrator, p: Any, prev: Any) -> np.nd
         raise ValueError("this calibrator was fitted with prev: pass it")
     if not calibrator.uses_prev and prev is not None:
         raise ValueError("this calibrator was fitted without prev: use `lambda p, prev: calibrator.predict(p)`")
-    shape = _numbers(p, "p", calibrator.actions).shape
-    p, prev = _reports(p, prev, _actions_of(p, calibrator.actions))
+    reports, prev, present = _reports(p, prev)
     d = len(calibrator._weights["b2"])
-    if p.shape[1] != d:
-        raise ValueError(f"p has {p.shape[1]} actions: this calibrator was fitted on {d}")
+    if reports.shape[1] != d:
+        raise ValueError(f"p has {reports.shape[1]} actions: this calibrator was fitted on {d}")
 
-    forecasts = np.full(p.shape, np.nan)
-    valid = np.flatnonzero(~_missing(p, prev))
-    for start in range(0, len(valid), 1024):  # a block at a time, so that the hidden layer stays in the CPU's cache
-        rows = valid[start : start + 1024]
-        forecasts[rows] = calibrator._forecast(p[rows], _take(prev, rows))
-    return forecasts.reshape(shape)
-
-
-def _checked_rows(p: Any, y: Any, prev: Any, actions: list[str] | None = None, groups: Any = None) -> tuple[Any, ...]:
-    """p, y, prev and each row's group as checked arrays, without the missing rows."""
-    actions = _actions_of(p, actions)
-    p, prev = _reports(p, prev, actions, y, groups)
-    valid = _valid_rows(p, prev)
-    group = np.arange(valid.sum()) if groups is None else _group_numbers(groups, valid)
-    return p[valid], _labels(y, valid, p.shape[1], actions or []), _take(prev, valid), group
+    forecasts = np.full((len(present), d), np.nan)
+    rows = np.flatnonzero(present)
+    for start in range(0, len(rows), 1024):  # a block at a time, so that the hidden layer stays in the CPU's cache
+        block = slice(start, start + 1024)
+        forecasts[rows[block]] = calibrator._forecast(reports[block], _take(prev, block))
+    return forecasts.reshape(np.shape(p))
 
 
-def _reports(p: Any, prev: Any, actions: list[str] | None, *beside: Any) -> tuple[np.ndarray, Any]:
-    """p and prev as checked arrays of one shape. The arguments `beside` them are about the same rows."""
-    if isinstance(prev, tuple) and prev and np.ndim(prev[-1]) == 2:  # a history, of which the latest message counts
-        prev = prev[-1]
-    frames = [x for x in (p, prev) if hasattr(x, "columns")]
-    columns = [column for x in (p, prev) if isinstance(x, Mapping) for column in x.values()]
-    # Rows are matched by position. pandas would match them by their index, so the two ways must not disagree.
-    for a, b in combinations([x.index for x in (*frames, *columns, *beside) if hasattr(x, "iloc")], 2):
-        if not a.equals(b) and set(a) == set(b):
-            raise ValueError("the arguments have one index in different orders: sort them alike, or pass arrays")
-    p = _probabilities(p, "p", actions)
-    if actions is not None and len(actions) != p.shape[1]:
-        raise ValueError(f"p has {p.shape[1]} actions, and there are {len(actions)} names: {reprlib.repr(actions)}")
-    if prev is not None:
-        prev = _probabilities(prev, "prev", actions)
-        if prev.shape != p.shape:
-            raise ValueError(f"prev has shape {prev.shape}: give it p's shape, {p.shape}")
-    return p, prev
-
-
-def _probabilities(x: Any, name: str, actions: list[str] | None) -> np.ndarray:
-    """(n, d), with each row scaled to a sum of 1, or all NaN."""
-    given = _numbers(x, name, actions)
-    p = np.atleast_2d(given)
-    if p.ndim != 2 or not p.size:
-        raise ValueError(f"{name} has shape {given.shape}: give (rows, actions), with two or more actions")
-    total = p @ np.ones(p.shape[1])
-    good = (p >= 0).all(1) & (np.abs(total - 1) <= 0.1 + 1e-6)  # with room for float32's rounding
-    bad = ~good & ~np.isnan(p).all(1)
-    if p.shape[1] == 1 or (given.ndim == 1 and bad.any()):
-        advice = f"for binary forecasts, pass np.column_stack([1 - {name}, {name}])"
-        raise ValueError(f"{name} has shape {given.shape} and sum {p.sum():g}, so it is no forecast: {advice}")
-    if bad.any():
-        row = bad.argmax()
-        values = reprlib.repr(p[row].tolist())
-        raise ValueError(f"row {row} of {name} is {values}, with sum {total[row]:g}: give probabilities that sum to 1")
-    return p / total[:, None]
-
-
-def _labels(y: Any, valid: np.ndarray, d: int, actions: Sequence[str]) -> np.ndarray:
-    """The valid rows' labels as positions. They are all names or all positions. If both fit, the two must agree."""
-    labels = _valid_entries(_array(y), "y", valid)
-    spelt = {str(name): i for i, name in enumerate(actions or range(d))}
-    meant = {meaning: i for i, meaning in enumerate(_meanings(actions))}
-    distinct = list(dict.fromkeys(labels))
-    by_name = [spelt.get(str(label), meant.get(_meaning(label), -1)) for label in distinct]
-    # Among named actions, True is a name and no position: under spam and ham, it could mean either.
-    numbers = {} if actions and isinstance(labels[0], bool) else {i: i for i in range(d)}
-    by_position = [numbers.get(label, -1) for label in distinct]
-    if -1 in by_name and -1 in by_position:
-        label = reprlib.repr(distinct[np.maximum(by_name, by_position).argmin()])
-        names = f"all as names among {reprlib.repr(actions)}" if actions else "name the actions"
-        raise ValueError(f"y holds {label}: give all labels as numbers from 0 to {d - 1}, or {names}")
-    if -1 not in by_name + by_position and by_name != by_position:
-        raise ValueError(f"the labels may be positions or names among {reprlib.repr(actions)}: give the names, as text")
-    position = dict(zip(distinct, by_position if -1 in by_name else by_name, strict=True))
-    return np.fromiter(map(position.get, labels), int)
-
-
-def _meanings(names: Sequence[Any]) -> list[str]:
-    """What the names mean, without a prefix that all share: prob_yes and prob_no mean 1 and 0."""
-    start = os.path.commonprefix([str(name).strip().lower() for name in names]).rfind("_") + 1
-    stems = [str(name).strip()[start:] for name in names]
-    meanings = [_meaning(stem) for stem in stems]
-    return meanings if len(set(meanings)) == len(names) else stems  # A and a may be two actions
-
-
-def _meaning(name: Any) -> str:
-    """Letter case makes no difference, and True, "yes", "1" and 1.0 are one name."""
-    text = str(name).strip().lower().removesuffix(".0")
-    return {"true": "1", "yes": "1", "positive": "1", "false": "0", "no": "0", "negative": "0"}.get(text, text)
-
-
-def _group_numbers(groups: Any, valid: np.ndarray) -> np.ndarray:
-    """The valid rows' groups, numbered from 0. A row whose id is missing is a group of its own."""
-    ids = _valid_entries(np.ma.asarray(groups, object), "groups", valid)
-    if set(map(type, ids)) == {int}:  # none is missing, and this is faster
-        return _renumbered(np.array(ids))
-    numbers: dict[Any, int] = {}  # a new object() equals no other id
-    return np.array([numbers.setdefault(object() if _is_missing(value) else value, len(numbers)) for value in ids])
-
-
-def _is_missing(value: Any) -> bool:
-    """None, empty text, or a value that does not equal itself: NaN, NaT and pandas' NA."""
-    return value is None or str(value == value) != "True" or not str(value).strip()
-
-
-def _valid_entries(x: np.ndarray, name: str, valid: np.ndarray) -> list[Any]:
-    if x.shape != valid.shape:
-        raise ValueError(f"{name} has shape {x.shape}: give one entry for each of the {len(valid)} rows of p")
-    return x[valid].tolist()
-
-
-def _missing(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
-    return np.isnan(p[:, 0] if prev is None else p[:, 0] + prev[:, 0])
-
-
-def _valid_rows(p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
-    valid = ~_missing(p, prev)
-    if not valid.any():
-        raise ValueError(f"all {len(p)} rows are NaN in p or prev: give at least one row of probabilities")
-    return valid
-
-
-def _take(prev: np.ndarray | None, rows: np.ndarray) -> np.ndarray | None:
+def _take(prev: np.ndarray | None, rows: np.ndarray | slice) -> np.ndarray | None:
     return None if prev is None else prev[rows]
-
-
-def _array(x: Any) -> np.ndarray:
-    if hasattr(x, "detach"):  # a torch tensor, on any device. NumPy lacks some of torch's floats.
-        x = (x.double() if x.is_floating_point() else x).detach().cpu()
-    return np.asarray(x)
-
-
-def _numbers(x: Any, name: str, actions: list[str] | None) -> np.ndarray:
-    """x as floats. A table's columns are put in the order of `actions`."""
-    columns = _in_order(_columns(x), name, actions)
-    try:
-        if columns:
-            x = np.stack([_array(x[column]) for column in columns], axis=-1)
-        return _array(x).astype(float, copy=False)
-    except (ValueError, TypeError):
-        raise ValueError(f"{name} is {reprlib.repr(x)}: give rows of numbers, all of one length") from None
-
-
-def _columns(x: Any) -> list[Any]:
-    """The column names of a dict, a data frame, or one row of a data frame. Anything else has none."""
-    if isinstance(x, Mapping) or hasattr(x, "columns"):
-        return list(getattr(x, "columns", x))
-    return list(x.index) if hasattr(x, "iloc") and x.index.inferred_type == "string" else []
-
-
-def _in_order(columns: list[Any], name: str, actions: list[str] | None) -> list[Any]:
-    """The columns in the order of the actions."""
-    numbers = list(range(len(columns)))  # as pandas numbers the columns that have no names
-    wanted = actions or numbers
-    unnamed = len(columns) < 2 or columns == numbers or not actions  # one column gets its own error
-    if unnamed and set(map(str, columns)) != set(map(str, wanted)):
-        return columns
-    if sorted(_meanings(columns)) != sorted(_meanings(wanted)):
-        raise ValueError(f"{name} has the columns {reprlib.repr(columns)}: name them {reprlib.repr(wanted)}")
-    return [columns[i] for i in map(_meanings(columns).index, _meanings(wanted))]
-
-
-def _actions_of(p: Any, actions: list[str] | None) -> list[str] | None:
-    """The actions as given, or else as a table's columns name them."""
-    columns = _columns(p)
-    if actions is None and columns != list(range(len(columns))):
-        return _listed([str(column).removeprefix("p_") for column in columns])
-    return actions
 
 
 def _listed(actions: Sequence[str] | None) -> list[str] | None:
     """The names as plain Python values, which JSON can hold. A classifier's classes_ are NumPy's."""
     if actions is None:
         return None
-    names = [action.item() if isinstance(action, np.generic) else action for action in actions]
+    names = np.asarray(actions).tolist()
     if len(set(names)) < len(names):
-        raise ValueError(f"the actions {reprlib.repr(names)} repeat a name: give each column its own")
+        raise ValueError(f"the actions {names!r:.60} repeat a name: give each column its own")
     return names

@@ -47,8 +47,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
 
     In the GPT, `bias` is the causal mask, plus learned scores if config.distances. It is not §4's bias.
     """
-    if bias.dtype == torch.bool:
-        raise ValueError("the bias holds booleans: give 0 where a key may be seen, and -inf where it may not")
+    if not bias.is_floating_point():
+        raise ValueError(f"the bias holds {bias.dtype}: give 0 where a key may be seen, and -inf where it may not")
     scores = q / math.sqrt(q.shape[-1]) @ k.mT  # (B, H, Q, T): how well each query matches each key
     weights = (scores + bias).softmax(-1)
     return weights @ v  # (B, H, Q, d)
@@ -220,6 +220,8 @@ class Trainer:
         with _mixed_precision(rows.device):
             logits = self._forward(*inputs)  # (B, actions)
         losses = _cross_entropy(logits, target)  # (B,)
+        if weight.shape != losses.shape:  # the two would broadcast
+            raise ValueError(f"a batch's weights have shape {tuple(weight.shape)}: give one for each forecast")
         forecasts = self._batch_size * weight[0].numel()  # a sequence has 1 in the GPT, and Q in the grid network
         loss = (weight * losses).sum() / forecasts
 
@@ -253,7 +255,9 @@ class Trainer:
 
     def restore(self, state: dict[str, Tensor]) -> None:
         def under(prefix: str) -> dict[str, Tensor]:
-            return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+            """Copies, since an optimiser would go on writing into the tensors that it is given."""
+            names = [name for name in state if name.startswith(prefix)]
+            return {name.removeprefix(prefix): state[name].clone() for name in names}
 
         self.done = int(state["done"])
         self.model.load_state_dict(under("model/"))

@@ -103,6 +103,8 @@ def serialise(view: np.ndarray, message: np.ndarray | None, digits: int = 4) -> 
         raise ValueError(f"the view has shape {view.shape}: give a row for each step, such as view[:1]")
     if message is not None and np.shape(message) != (len(view), 4):
         raise ValueError(f"the message has shape {np.shape(message)}: give four probabilities for each step")
+    if message is not None and not 0 <= np.min(message) <= np.max(message) <= 1.001:
+        raise ValueError(f"the message runs from {np.min(message):g} to {np.max(message):g}: give probabilities")
     cells = view[:, :-1].astype(np.int8)  # (steps, size²)
     walker = view[:, -1]
     cells[:, 0] = _OPEN  # the start is an open cell once it is left

@@ -203,6 +203,11 @@ class TestMaze:
         assert spelt(np.array([[0.256, 0.7, 0.044, 0]])) == "..?#?@?.*26700400="
         assert spelt(np.array([[0, 1, 0, 0]])) == "..?#?@?.*00990000="
 
+    @pytest.mark.parametrize("number", [-0.1, 70, math.nan])
+    def test_a_message_of_other_numbers_is_refused(self, number):
+        with pytest.raises(ValueError, match="give probabilities"):
+            maze.serialise(self.VIEW, np.array([[number, 0.5, 0.5, 0.1]]))
+
     def test_grid_tokens_serve_every_step_once(self):
         view = MazeSource(6, 0.3, 2, seed=0).draw("test", 300).views[0]
         cells, served = maze.grid_tokens(view)
@@ -313,7 +318,14 @@ class TestNetworks:
             (lambda: gpt.fit(TEXT, [[0]], [0], gpt.Plan(0, 1, 0.01)), "trains nothing"),
             (lambda: gpt.fit(replace(TEXT, embedding_scale=1e30), [[0]], [0], gpt.Plan(2, 1, 0.5)), "rate 0.5"),
             (lambda: gpt.Muon(torch.nn.Linear(4, 4).parameters()), "matrices alone"),
-            (lambda: gpt.attention(*torch.ones(3, 1, 1, 2, 2), torch.eye(2).bool()), "booleans"),
+            (lambda: gpt.attention(*torch.ones(3, 1, 1, 2, 2), torch.eye(2).bool()), "-inf"),
+            (lambda: gpt.attention(*torch.ones(3, 1, 1, 2, 2), torch.eye(2).long()), "-inf"),
+            (
+                lambda: gpt.Trainer(
+                    gpt.CausalGPT(TEXT), random_examples(TEXT)._replace(weight=torch.ones(64, 1)), gpt.Plan(1, 8, 0.01)
+                ).step(),
+                "one for each forecast",
+            ),
             (
                 lambda: gpt.Trainer(
                     gpt.CausalGPT(TEXT), random_examples(TEXT)._replace(target=torch.ones(3)), gpt.Plan(1, 1, 0.01)

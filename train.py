@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import inspect
 import io
+import re
 import sys
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -116,8 +117,10 @@ def _plot(line: _CommandLine) -> None:
     """Draw the figures again from the results.json in --out."""
     line.parser.add_argument("--out", default="runs/maze", help="the folder of the finished run (default: runs/maze)")
     out = line.parser.parse_args(line.words).out
-    results = runs.load(out)
+    if not Path(out).is_dir():
+        raise InputError(f"{out} does not exist: run an experiment first, or name its folder with --out")
     with runs.writing(out) as new:
+        results = runs.load(out)
         drawn = _draw(new, results)
     for name in drawn:
         printing.say(f"Drew {Path(out, name)}.")
@@ -145,10 +148,12 @@ def _experiment(
         results = run(settings, new)
         results["config"] = runs.config(command, settings) | results.get("config", {})
         results["started_in"] = runs.relative(".", settings.out)
-        drawn = _draw(new, results)
-        runs.save(new, results)
-    if is_first_process():
-        print(describe(settings, results), flush=True)
+        try:
+            drawn = _draw(new, results)
+            runs.save(new, results)
+        finally:  # whatever the disk does, the table is shown
+            if is_first_process():
+                print(describe(settings, results), flush=True)
     written = ", ".join(["results.json", *drawn])
     printing.say(f"Wrote {written} to {settings.out} after {printing.duration(time.monotonic() - start)}.")
 
@@ -159,6 +164,9 @@ def _draw(folder: Path, results: runs.Results) -> list[str]:
     from experiments import figures
 
     return figures.draw(folder, results)
+
+
+_OUT_OF_MEMORY = "out of memory|allocate memory|not enough memory"  # torch has no one class of error for that
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -174,7 +182,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         return _refuse(f"{error.filename}: {error.strerror}: check the path and its disk")
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "memory" not in str(error):  # torch has no one class for that
+        if isinstance(error, RuntimeError) and not re.search(_OUT_OF_MEMORY, str(error)):
             raise
         return _refuse(f"out of memory ({str(error)[:200]}): use smaller sizes")
     except KeyboardInterrupt:

@@ -9,7 +9,6 @@ For your own task, replace ACTIONS, draw_questions and prompt. docs/chat.md has 
 import argparse
 import sys
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +41,7 @@ def prompt(document: str, received: np.ndarray | None) -> str:
     return "\n".join(lines)
 
 
-def fit_calibrators(speakers: list[collabgap.Speaker], n: int) -> list[calibrate.Calibrator]:
+def fit_calibrators(speakers: list[collabgap.Speaker], protocol: str, n: int) -> list[calibrate.Calibrator]:
     """§4: each round's calibrator is fitted on conversations whose earlier rounds are calibrated already."""
     views, labels = draw_questions(n, seed=1)
     calibrators = []
@@ -54,7 +53,7 @@ def fit_calibrators(speakers: list[collabgap.Speaker], n: int) -> list[calibrate
         print(f"  bias in round {len(calibrators)}: c {shown(bias.confidence, bias.confidence_ci)}{anchoring}")
         return calibrators[-1].predict
 
-    collabgap.calibrate_rounds(speakers, views, fit)
+    collabgap.calibrate_rounds(speakers, views, fit, protocol=collabgap.PROTOCOLS[protocol])
     return calibrators
 
 
@@ -72,16 +71,16 @@ def main(
     # These settings suit one-word replies from a small local model. A reasoning model needs far more tokens.
     with closing(llm.Client(model, base_url, cache=Path(out, "replies.sqlite"), max_tokens=6, workers=1)) as client:
         # A forecast is each city's frequency in five replies. The protocols differ only in what they send of it.
-        agent = partial(llm.speaker, client, "sampled", samples=5, actions=ACTIONS, prompt=prompt)
+        raw = [llm.speaker(client, "sampled", k + 1, samples=5, actions=ACTIONS, prompt=prompt) for k in range(rounds)]
         for protocol in "prob", "action":
             print(protocol)
-            raw = [collabgap.PROTOCOLS[protocol](agent(round=k + 1)) for k in range(rounds)]
-            calibrate.save(Path(out, f"{protocol}.json"), fit_calibrators(raw, n_calibrate))
+            calibrate.save(Path(out, f"{protocol}.json"), fit_calibrators(raw, protocol, n_calibrate))
 
             # Deployment needs only the saved file. The labels of the new questions serve for scoring alone.
             calibrators = calibrate.load(Path(out, f"{protocol}.json"))
             calibrated = [collabgap.reporting(raw[k], calibrators[k].predict) for k in range(rounds)]
-            for name, speakers in ("raw", raw), ("calibrated", calibrated):
+            for name, agents in ("raw", raw), ("calibrated", calibrated):
+                speakers = [collabgap.PROTOCOLS[protocol](agent) for agent in agents]  # the protocol goes on last
                 for k, turn in enumerate(collabgap.converse(speakers, views), 1):
                     scores = collabgap.scores(turn.forecast, labels)  # with no readable reply, the answer is wrong
                     means = {key: shown(values.mean(), collabgap.interval(values)) for key, values in scores.items()}

@@ -3,11 +3,14 @@
 Start with mazes.py. An experiment has Settings with presets, run() to get results, and describe() to print them.
 
     mazes           §5.1, Figures 4 and 5              learner      trains a network for each round
-    chained_parity  §3, §4, App. B to D, Figure 3      arms         the ways to hold a conversation, and their scores
-    chat            §5.2, Figures 7, 8 and 10          maze_sets    the mazes to train, calibrate and score on
-    show            Figure 12                          figures      the plots
-    claims          ours: a verdict on each result     settings     how a setting is declared
-    own_data        ours: calibrating a user's logs    runs         a run's folder, progress and tables
+    chained_parity  §3, §4, App. B to D, Figure 3      model_files  names, writes and reads its files
+    chat            §5.2, Figures 7, 8 and 10          devices      GPUs and torchrun
+    show            Figure 12                          arms         the ways to hold a conversation, and their scores
+    claims          ours: a verdict on each result     maze_sets    the mazes to train, calibrate and score on
+    own_data        ours: calibrating a user's logs    settings     how a setting is declared
+                                                       runs         a run's folder and its results.json
+                                                       printing     progress, tables and sentences
+                                                       figures      the plots
                                                        transcripts  the file format of a log
                                                        migrate      opens what earlier releases stored
 """

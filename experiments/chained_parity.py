@@ -323,7 +323,7 @@ def gpt_learner(settings: Settings, seed: int) -> Any:
     # Small embeddings, so that the forecast hardly varies with bits that do not matter yet. See dip_note.
     config = gpt.Config(parity.VOCABULARY * length, length, 2, *shape, embedding_scale=0.05)
     task = {"task": "parity", "alphas": settings.weights.tolist(), "labels": settings.labels, "agents": settings.agents}
-    return Learner(config, encode, draw, task, settings, seed)
+    return Learner(config, encode, draw, task, (parity, gpt_learner), settings, seed)
 
 
 def with_every_start(bits: np.ndarray, rounds: int) -> np.ndarray:

@@ -321,10 +321,10 @@ def saved_calibrator(
 
 
 def replay(settings: Settings, chosen: list[Arm], test: Mazes) -> Played:
-    """For the show command: the first rollout of these arms."""
+    """For the show command: the first rollout of these arms, from the cache alone."""
     seed = settings.seed[0]
     played = {}
-    with connected(settings) as clients:
+    with connected(replace(settings, max_calls=0)) as clients:
         try:
             for arm in chosen:
                 played[arm] = walk(speakers_for(arm, settings, seed, clients, Log()), arm, test, 1, seed)

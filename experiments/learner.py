@@ -5,33 +5,26 @@ Start at Learner.train. It calls gpt.Trainer.step, which holds the loss and the 
 
 from __future__ import annotations
 
-import atexit
-import hashlib
-import json
-import os
+import sys
 import time
-import zipfile
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 import collabgap
 import gpt
 from collabgap import Speaker, Turn
-from experiments import printing
-from experiments.settings import InputError, Training, is_first_process, processes, stream
+from experiments import devices, model_files, printing
+from experiments.settings import InputError, Training, stream
 
 Network = gpt.CausalGPT | gpt.GridNet
 Tensors = dict[str, torch.Tensor]
 
-FORMAT = 1  # of a model's file
 CHECKPOINT_SECONDS = 60
 
 
@@ -63,6 +56,7 @@ class Learner:
     encode: Callable[[np.ndarray, Any], Encoded]  # (view, received) -> the network's input
     draw: Callable[[int, int], tuple[list[np.ndarray], np.ndarray]]  # (n, a random stream's number) -> views, labels
     task: dict[str, Any]  # the settings behind encode and draw
+    code: tuple[Any, ...]  # the modules and functions behind them
     settings: Training
     seed: int
 
@@ -71,7 +65,10 @@ class Learner:
 
         It is the loop of collabgap.train_rounds, plus saved models and settings.new_data.
         """
-        keep_freed_memory()
+        devices.keep_freed_memory()
+        devices.join_processes(self.settings)
+        if not all(path.exists() for path in paths):
+            model_files.explain_other_files(paths)
         rounds = len(paths)
         speakers: list[Speaker] = []
         data = None
@@ -81,7 +78,7 @@ class Learner:
                 printing.say(f"{label}: reused {path}")
             else:
                 data = self.training_set(speakers, data)
-                trainer = self.trainer(data, on_processes(self.fresh_model(k)))
+                trainer = self.trainer(data, devices.on_processes(self.fresh_model(k)))
                 self.fit_and_save(trainer, data, path, label, self.steps_after(k, rounds) + later_steps)
             speakers.append(self.load(path, protocol))
 
@@ -111,16 +108,20 @@ class Learner:
 
     def fit_and_save(self, trainer: gpt.Trainer, data: TrainingSet, path: Path, label: str, later_steps: float) -> None:
         """Take all the steps, from a checkpoint if there is one, and save the weights."""
-        checkpoint = path.with_suffix(".partial.npz")
+        checkpoint = model_files.checkpoint(path)
         if checkpoint.exists():
-            trainer.restore(read(checkpoint)[0])
+            state, _ = model_files.read(checkpoint)
+            try:
+                trainer.restore(state)
+            except RuntimeError:
+                raise InputError(f"{checkpoint} is of another network: give the flags that it was saved with") from None
         losses: deque[torch.Tensor] = deque(maxlen=100)
         padding = np.mean(self.encode(*data.next_input).rows < 0)  # grid network only: it would dilute the loss
         last_saved = time.monotonic()
         with printing.Progress(label, trainer.plan.steps, trainer.done, later_steps) as progress:
             while trainer.done < trainer.plan.steps:
                 if time.monotonic() - last_saved > CHECKPOINT_SECONDS:
-                    write(checkpoint, trainer.state(), {})
+                    model_files.write(checkpoint, trainer.state(), {})
                     last_saved = time.monotonic()
                 try:
                     losses.append(trainer.step())
@@ -134,10 +135,10 @@ class Learner:
         device = trainer.model.place.device.type
         model = trainer.model.cpu()
         probe = [x if x is None else x[:8] for x in data.next_input]  # load() checks the network's output on these
-        write(path, model.state_dict(), {"settings": self.task, "probe": probe, "logits": self.logits(model, *probe)})
+        header = {"settings": self.task, "probe": probe, "logits": self.logits(model, *probe)}
+        model_files.write(path, model.state_dict(), header)
         checkpoint.unlink(missing_ok=True)
-        if processes() > 1:
-            dist.barrier()  # the first process saves, and no other may look for the file before it has
+        devices.wait_for_all_processes()  # the first process saves, and no other may look for the file before it has
         printing.say(f"{label}: trained on {device}, final loss {loss:.4f}")
 
     def speaker(self, model: Network, protocol: str) -> Speaker:
@@ -169,7 +170,7 @@ class Learner:
         architecture = gpt.GridNet if self.config.grid else gpt.CausalGPT
         with torch.random.fork_rng(devices=[]):  # load_agents leaves its caller's random state alone
             torch.default_generator.manual_seed(self.plan(k).seed)
-            return architecture(self.config).to(choose_device(self.settings.device))
+            return architecture(self.config).to(devices.choose_device(self.settings.device))
 
     def steps_after(self, k: int, rounds: int) -> float:
         """For the time left: the work of the rounds after round k, counted in training steps."""
@@ -184,49 +185,30 @@ class Learner:
     # Ours: saved models
 
     def paths(self, protocol: str, rounds: int) -> list[Path]:
-        """Each round's file. Its name is a hash of the settings, and of what today's code does with them.
+        """Each round's file, named by all that shapes its network. A protocol that no network can read is refused."""
+        sampling = self.settings.n_train, self.settings.new_data, self.settings.favour_hard, self.settings.easy_chance
+        settings = [self.task, self.config, self.plan(1), sampling]
+        code = [*self.code, gpt, sys.modules[__name__], collabgap.train_rounds, stream]
+        sources = [model_files.source(part) for part in code]
+        names = [model_files.name(1, settings, sources)]  # round 1 hears nothing, so all protocols share its file
 
-        To see what the code does, we train a miniature of the run: a few steps on a few examples. An edit to the data,
-        the messages, the network or its training changes the miniature's weights, and so the file's name.
-        The miniature also refuses a message that no network can read, so name all of a run's files before training any.
-        """
-        settings = self.settings
-        join_processes(settings)
-        schedule = [self.plan(1).schedule(settings.steps * percent // 100) for percent in range(100)]
-        sampling = settings.n_train, settings.new_data, settings.favour_hard and settings.easy_chance
-        digest = hashlib.sha256(repr([self.task, self.config, self.plan(1), schedule, sampling]).encode())
+        settings.append(protocol)
+        sources.append(model_files.source(collabgap.PROTOCOLS[protocol]))
+        sources.append(self.sample_messages(protocol))
+        names += [model_files.name(k, settings, sources) for k in range(2, rounds + 1)]
+        return [self.settings.models_folder / name for name in names]
 
-        # The high learning rate makes the forecasts sharp and the gradients large, as in a real run.
-        small = replace(settings, steps=6, batch=8, n_train=8, rate=0.1, warm_up=0, device="cpu")
-        miniature = replace(self, settings=small)
-        speakers: list[Speaker] = []
-        paths = []
-        data = None
-        with one_thread():
-            for k in range(1, rounds + 1):
-                data = miniature.training_set(speakers, data)
-                if data.turns:  # round 1 hears nothing, so all protocols share its file
-                    digest.update(protocol.encode() + checked_message(data.turns[-1], protocol).tobytes())
-                trainer = miniature.trainer(data, miniature.fresh_model(k))
-                while trainer.done < small.steps:
-                    trainer.step()
-                for weight in trainer.model.state_dict().values():
-                    digest.update(weight.numpy().tobytes())
-                paths.append(settings.models_folder / f"round{k}-{digest.hexdigest()[:12]}.npz")
-                speakers.append(miniature.speaker(trainer.model, protocol))
-            checked_message(miniature.training_set(speakers, data).turns[-1], protocol)  # the last round's too
-
-        if any(settings.models_folder.glob("*.partial.npz")) and is_first_process():
-            from experiments import migrate
-
-            migrate.stopped_run(vars(settings) | self.task, self.seed, protocol, paths)
-        if processes() > 1:
-            dist.barrier()
-        return paths
+    def sample_messages(self, protocol: str) -> str:
+        """What the protocol sends of some fixed forecasts. This shows an edit to a helper or a constant of its own."""
+        views, labels = self.draw(8, 0)
+        forecast = stream(0, "sample").dirichlet(np.full(self.config.actions, 0.3), len(labels))
+        speaker = collabgap.PROTOCOLS[protocol](lambda view, received: Turn(forecast, forecast))
+        turns = collabgap.converse([speaker] * 2, views)
+        return str([checked_message(turn, protocol).round(6).tolist() for turn in turns])
 
     def load(self, path: Path, protocol: str) -> Speaker:
         """A saved network as a speaker. Its file holds its logits on a few examples, which today's code must give."""
-        weights, header = read(path)
+        weights, header = model_files.read(path)
         model = self.fresh_model(1)
         is_intact = shapes(weights) == shapes(model.state_dict())
         if is_intact:
@@ -236,7 +218,7 @@ class Learner:
             is_intact = np.allclose(logits, header["logits"], rtol=1e-4, atol=1e-3)
         if not is_intact:
             raise InputError(f"the network's code has changed since {path} was trained: run its experiment again")
-        return self.speaker(model.to(choose_device(self.settings.device)), protocol)
+        return self.speaker(model.to(devices.choose_device(self.settings.device)), protocol)
 
     def logits(self, model: Network, view: Any, received: Any) -> np.ndarray:
         inputs, rows = self.encode(
@@ -273,92 +255,5 @@ def checked_message(turn: Turn, protocol: str) -> np.ndarray:
     return message
 
 
-# A model's file is an .npz archive: its checksums catch damage, and nothing is unpickled.
-
-
-def write(path: Path, tensors: Tensors, header: dict[str, Any]) -> None:
-    if not is_first_process():
-        return
-    arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in tensors.items()}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_suffix(f".{os.getpid()}.tmp")  # so that a killed run never leaves half a model
-    try:
-        with temporary.open("wb") as file:
-            np.savez(file, header=json.dumps({"format": FORMAT} | header, default=np.ndarray.tolist), **arrays)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def read(path: Path) -> tuple[Tensors, dict[str, Any]]:
-    if not path.exists():
-        raise InputError(f"{path} is missing: put the run's models back, or run its experiment again")
-    try:
-        with path.open("rb") as file:
-            arrays = dict(np.lib.npyio.NpzFile(file))
-        header = json.loads(str(arrays.pop("header")))
-    except (zipfile.BadZipFile, ValueError, KeyError, EOFError, OSError, RuntimeError):
-        raise InputError(f"{path} is damaged: delete it, and that round will be trained again") from None
-    if header["format"] != FORMAT:
-        raise InputError(f"{path} has format {header['format']}: upgrade collabgap, or choose another --out")
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}, header
-
-
 def shapes(weights: Tensors) -> dict[str, torch.Size]:
     return {name: value.shape for name, value in weights.items()}
-
-
-# Devices
-
-
-def choose_device(name: str) -> torch.device:
-    """The device that --device names. Under torchrun, each process takes a GPU of its own."""
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if name == "auto":
-        name = "cuda" if present["cuda"] else "cpu"
-    if not present.get(name):
-        raise InputError(f"--device {name} is not present here: use --device cpu")
-    if name != "cuda" or processes() == 1:
-        return torch.device(name)
-    if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
-        raise InputError(f"there are more processes than GPUs ({torch.cuda.device_count()}): start fewer")
-    return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-
-
-def keep_freed_memory() -> None:
-    """Allocate 30 MB, and free it at once. Linux's allocator then keeps blocks up to that size for the next batch.
-
-    Otherwise it asks the system for each batch's memory anew, and the GPT's forecasts take 40% longer.
-    """
-    np.empty(30_000_000, np.uint8)
-
-
-def on_processes(model: Network) -> torch.nn.Module:
-    """Under torchrun, the model wrapped so that gpt.Trainer shares each batch among the processes."""
-    if processes() == 1:
-        return model
-    return torch.nn.parallel.DistributedDataParallel(model)
-
-
-def join_processes(settings: Training) -> None:
-    """Under torchrun, connect to the other processes."""
-    device = choose_device(settings.device)
-    if processes() == 1 or dist.is_initialized():
-        return
-    if settings.batch < processes():
-        raise InputError(f"--batch {settings.batch} cannot be shared among {processes()} processes: raise it")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    atexit.register(dist.destroy_process_group)
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """Another number of threads would round differently."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

@@ -303,7 +303,8 @@ def make_learner(settings: Settings, seed: int) -> Learner:
         encode = cells
         config = replace(shape, grid=settings.size, message_floor=settings.message_floor)
     task = {"task": "maze", "size": settings.size, "wall_density": settings.wall_density, "agents": settings.agents}
-    return Learner(config, encode, source(settings, seed).training_set, task, settings, seed)
+    code = maze, maze_sets, make_learner, source
+    return Learner(config, encode, source(settings, seed).training_set, task, code, settings, seed)
 
 
 def play_oracle(chosen: Sequence[Arm], settings: Settings, test: Mazes) -> Played:

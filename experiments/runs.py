@@ -41,9 +41,8 @@ def writing(out: str | Path) -> Iterator[Path]:
             yield Path(discarded)
         return
     with locked(folder):
-        move_in(folder)  # in case an earlier command was killed while it did that
+        tidy(folder)  # in case an earlier command was killed
         new = folder / ".new"
-        shutil.rmtree(new, ignore_errors=True)
         new.mkdir()
         try:
             yield new
@@ -51,8 +50,29 @@ def writing(out: str | Path) -> Iterator[Path]:
         except OSError as error:  # a full disk names no file
             raise OSError(error.errno, error.strerror or str(error), error.filename or str(folder)) from None
         finally:
-            move_in(folder)  # so that even Ctrl-C leaves no half of a run
-            shutil.rmtree(new, ignore_errors=True)
+            tidy(folder)  # so that even Ctrl-C leaves no half of a run
+
+
+def tidy(folder: Path) -> None:
+    """Move a finished run's files into the folder, and delete an unfinished one's."""
+    new = folder / ".new"
+    try:
+        move_in(folder)
+        if is_finished(new):
+            publish(new)
+    except OSError as error:
+        kept = new if new.exists() else folder / ".ready"
+        way_out = f"close what uses them, and run plot --out {folder}. The new ones are kept in {kept}"
+        raise InputError(f"the files in {folder} cannot be replaced ({error}): {way_out}") from None
+    shutil.rmtree(new, ignore_errors=True)
+
+
+def is_finished(folder: Path) -> bool:
+    try:
+        load(folder)
+    except InputError:
+        return False
+    return True
 
 
 @contextmanager
@@ -68,7 +88,8 @@ def locked(folder: Path) -> Iterator[None]:
             lock.execute("PRAGMA journal_mode = OFF")
             lock.execute("BEGIN EXCLUSIVE")
         except sqlite3.Error as error:
-            raise InputError(f"another run is using {folder} ({error}): wait for it, or choose another --out") from None
+            causes = f"another run is using {folder}, or its file system has no locks"
+            raise InputError(f"{causes} ({error}): wait, or choose another --out") from None
         yield
 
 
@@ -82,7 +103,7 @@ def publish(new: Path) -> None:
     if is_change:
         old.mkdir(parents=True)
         for path in earlier:
-            shutil.copy2(path, old)
+            shutil.copyfile(path, old / path.name)  # the contents alone: some mounts refuse to set times
     new.rename(folder / ".ready")  # the point of no return: from here on, any command completes the move
     move_in(folder)
     if is_change:
@@ -111,7 +132,7 @@ def outdated(new: Path) -> set[str]:
     if not (new / "results.json").exists():
         return set()
     names = {path.name for pattern in DERIVED for path in new.parent.glob(pattern)}
-    with suppress(InputError):  # there may be no earlier run
+    if is_finished(new.parent):
         names |= {Path(name).name for name in load(new.parent)["files"]}
     return names
 
@@ -175,11 +196,12 @@ def config(command: str, settings: Any) -> dict[str, Any]:
 
 
 def stored_settings(kind: type[Settings], results: Results, **changes: Any) -> Settings:
-    """The settings of a finished run, from its results."""
-    stored = {name: tuple(value) if isinstance(value, list) else value for name, value in results["config"].items()}
-    del stored["command"]
-    if unknown := stored.keys() - {field.name for field in fields(kind)}:  # type: ignore[arg-type]
-        raise InputError(f"this run has the unknown setting {min(unknown)}: upgrade collabgap")
+    """The settings of a finished run, from its results. Those that no longer exist are left out."""
+    known = {field.name for field in fields(kind)}  # type: ignore[arg-type]
+    stored = {}
+    for name, value in results["config"].items():
+        if name in known:
+            stored[name] = tuple(value) if isinstance(value, list) else value
     if isinstance(stored["seed"], int):
         stored["seed"] = (stored["seed"],)
     return kind(**stored | changes)

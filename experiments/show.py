@@ -29,7 +29,7 @@ class Settings:
         choices=["any", "gap", "rescue"],
         needs=Need("a run without --step", lambda run: not run.step),
     )
-    test_mazes: str = setting("play the mazes in this file", "")
+    test_mazes: str = setting("play the mazes in this file, with a maze run's networks", "")
     device: str = setting("auto is cuda if torch sees it, and otherwise cpu", "auto", choices=DEVICES)
     out: str = setting("the folder of the finished run", "runs/maze")
 
@@ -109,12 +109,11 @@ def replay(settings: Settings, results: Results, chosen: list[Arm]) -> tuple[Pla
         from experiments import chat
 
         run = runs.stored_settings(chat.Settings, results, out=settings.out)
+        if settings.test_mazes and results["given_mazes"] is not None:
+            raise InputError("show sends no request to a chat model: run llm with --test-mazes, and show that run")
         test = chat.test_set(run, run.seed[0], given)
-        if settings.test_mazes:  # new calls, so one maze alone
-            test = part(test, first, 1)
-            return chat.replay(run, chosen, test), test, first
         test = part(test, 0, len(test.walls))  # a cached reply is found by its maze's number
-        return chat.replay(replace(run, max_calls=0), chosen, test), test, 0
+        return chat.replay(run, chosen, test), test, 0
 
     from experiments import mazes
 

@@ -87,6 +87,15 @@ class TestChatExperiment:
         assert runs.load(old)["config"]["model"] == ["scripted"]
         assert "Model: scripted" in cli(f"show --out {old}")
 
+    def test_show_sends_no_request(self, cli, server):
+        cli(server.command)
+        server.seen.clear()
+        Path("mine.txt").write_text("@..##.##*")
+        assert "run llm with --test-mazes" in cli("show --out runs/llm --test-mazes mine.txt", 2)
+        Path("runs/llm/replies.sqlite").unlink()
+        assert "lacks replies" in cli("show --out runs/llm", 2)
+        assert not server.seen
+
     def test_a_prompt_shows_the_speakers_view_alone(self, cli, server):
         cli(f"{server.command} --n-test 1 --protocol action --workers 1")
         grids = [re.findall(r"^[@.#?] [.#?] [.#?*]$", body["prompt"], re.MULTILINE) for body in server.seen[:2]]

@@ -2,9 +2,11 @@
 
 import csv
 import math
+import os
 import re
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -128,9 +130,10 @@ class TestCommandLine:
         assert error.count("\n") == 1
         assert not list(Path().rglob("*.npz"))
 
-    def test_a_bug_gets_its_traceback(self, cli, monkeypatch):
-        monkeypatch.setattr(collabgap, "converse", lambda speakers, views: np.ones(2) + np.ones(3))
-        with pytest.raises(ValueError, match="broadcast"):
+    @pytest.mark.parametrize("bug", [ValueError("no broadcast"), RuntimeError("CUDA error: an illegal memory access")])
+    def test_a_bug_gets_its_traceback(self, cli, monkeypatch, bug):
+        monkeypatch.setattr(collabgap, "converse", Mock(side_effect=bug))
+        with pytest.raises(type(bug)):
             cli("warmup")
 
     def test_running_out_of_memory_gets_one_line(self, cli, monkeypatch):
@@ -149,6 +152,10 @@ class TestCommandLine:
     def test_the_theorems_need_neither_torch_nor_matplotlib_and_redirected_output_is_utf_8(self):
         code = "import sys, train; sys.modules |= dict(torch=None, matplotlib=None); sys.exit(train.main(['parity']))"
         assert "α = 0.245" in python(code, PYTHONPATH=str(ROOT), PYTHONIOENCODING="cp1252")
+
+
+def refuse(*args, **options):
+    raise PermissionError(13, "Permission denied")
 
 
 def set_aside(folder):
@@ -214,13 +221,28 @@ class TestFolders:
         if times == 2:
             cli("plot --out out")
         mark = runs.load("out")["config"]["command"]
-        assert mark == ("second" if method == "replace" else "first")
+        assert mark == ("first" if method == "write_text" else "second")
         assert {path.name for path in Path("out").glob("*.csv")} == {"both.csv", f"{mark}.csv"}
         assert Path("out/both.csv").read_text() == mark
 
+    def test_a_folder_that_refuses_modes_and_times_takes_a_second_run(self, cli, monkeypatch):
+        cli("warmup")
+        monkeypatch.setattr(os, "chmod", refuse)
+        monkeypatch.setattr(os, "utime", refuse)
+        cli("warmup --epsilon 0.1")
+        assert runs.load("runs/warmup")["config"]["epsilon"] == 0.1
+
+    @pytest.mark.parametrize("method", ["rename", "replace"])
+    def test_a_refused_move_shows_the_table_and_keeps_the_results(self, cli, monkeypatch, method):
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, method, refuse)
+            assert "Bob is right" in cli("warmup --epsilon 0.1", 2)
+        cli("plot --out runs/warmup")
+        assert runs.load("runs/warmup")["config"]["epsilon"] == 0.1
+
     def test_a_second_run_in_the_folder_is_refused(self, cli):
         with runs.writing("runs/maze"):
-            assert "another run is using runs/maze" in cli(SMOKE, 2)
+            assert re.search("another run is using runs/maze, or .* no locks", cli(SMOKE, 2))
 
     def test_show_finds_the_models_from_anywhere_and_never_trains(self, cli, monkeypatch):
         Path("mazes.txt").write_text(ONE_MAZE)

@@ -160,7 +160,7 @@ class TestDocs:
             imports[path.stem] = {node.module.removeprefix("experiments.") for node in nodes}
             imports[path.stem] |= {name.name for node in nodes if node.module == "experiments" for name in node.names}
         order = list(graphlib.TopologicalSorter(imports).static_order())  # it raises on a cycle
-        assert order.index("runs") < order.index("arms") < order.index("mazes")
+        assert order.index("arms") < order.index("runs") < order.index("mazes")
 
     def test_the_root_and_the_package_hold_the_same_modules(self):
         listed = re.search(r"py-modules = \[(.*?)\]", (ROOT / "pyproject.toml").read_text("utf-8"), re.DOTALL)[1]

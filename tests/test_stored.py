@@ -1,5 +1,6 @@
 """What each release stored opens whole. Each folder of tests/data was written by the release that it is named after."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from tests.support import ROOT, SMOKE, contents, curve, select
 TINY = "--preset laptop --size 3 --rounds 2 --width 8 --layers 2 --heads 2 --steps 30 --batch 16 --n-test 50"
 
 
-@pytest.fixture(params=["1.0", "1.1", "1.2"])
+@pytest.fixture(params=["1.0", "1.1", "1.2", "2.0"])
 def release(request, scratch):
     shutil.copytree(ROOT / "tests/data" / request.param, ".", dirs_exist_ok=True)
     return request.param
@@ -45,12 +46,24 @@ def test_a_new_run_keeps_the_stored_one(cli, release):
 
 
 def test_a_checkpoint_goes_on_to_the_unbroken_runs_result(cli, monkeypatch, release):
+    """The changelog's step: the run names the checkpoint that it found and the one that it wants. Rename it."""
     step = gpt.Trainer.step
     taken = []
-    monkeypatch.setattr(gpt.Trainer, "step", lambda self: taken.append((self.plan.steps, self.done)) or step(self))
-    floor = runs.load("grid")["config"]["message_floor"]
-    cli(f"maze {TINY} --device cpu --message-floor {floor} --out checkpoint")
-    assert next(done for steps, done in taken if steps == 30) == 12
+
+    def stopping_at_first(trainer):
+        taken.append(trainer.done)
+        if len(taken) == 1:
+            raise KeyboardInterrupt
+        return step(trainer)
+
+    monkeypatch.setattr(gpt.Trainer, "step", stopping_at_first)
+    command = (
+        f"maze {TINY} --device cpu --message-floor {runs.load('grid')['config']['message_floor']} --out checkpoint"
+    )
+    found, wanted = re.findall(r"round1-\w+\.partial\.npz", cli(command, 130))
+    Path("checkpoint/models", found).rename(Path("checkpoint/models", wanted))
+    cli(command)
+    assert taken[:2] == [0, 12]
     assert curve("checkpoint", "log_loss") == pytest.approx(curve("grid", "log_loss", protocol="prob"), abs=1e-3)
 
 
@@ -66,6 +79,7 @@ def test_both_calibrators(release):
         "1.0": [0.5233784588, 0.3868706959],
         "1.1": [0.3143270486, 0.3555331234],
         "1.2": [0.3143270486, 0.3555331234],
+        "2.0": [0.4691181911, 0.5040320936],
     }
     forecasts = [calibrator.predict([0.3, 0.7], [0.6, 0.4])[0] for calibrator in calibrate.load("calibrators.json")]
     assert forecasts == pytest.approx(expected[release], abs=1e-6)

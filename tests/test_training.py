@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,9 +16,9 @@ import collabgap
 import gpt
 import maze
 import train
-from experiments import learner, runs, transcripts
+from experiments import learner, model_files, runs, transcripts
 from experiments.maze_sets import MazeSource
-from tests.support import ROOT, SMOKE, TEXT, curve, posix_only, random_examples, random_network
+from tests.support import ROOT, SMOKE, TEXT, curve, posix_only, python, random_examples, random_network
 
 
 class TestTraining:
@@ -60,6 +59,21 @@ class TestTraining:
         cli(f"{command} --protocol action --no-favour-hard --out even")
         assert curve("ours", "log_loss")[1] <= curve("even", "log_loss")[1]
 
+    def test_a_state_restores_two_trainers_alike(self):
+        examples = random_examples(TEXT)
+        first, *others = (
+            gpt.Trainer(random_network(gpt.CausalGPT, TEXT), examples, gpt.Plan(6, 8, 0.01)) for _ in "abc"
+        )
+        first.step()
+        state = first.state()
+        for _ in range(5):
+            first.step()
+        for trainer in others:
+            trainer.restore(state)
+            for _ in range(5):
+                trainer.step()
+            torch.testing.assert_close(trainer.model.state_dict(), first.model.state_dict(), atol=0, rtol=0)
+
     def test_each_round_of_the_gpt_trains_on_new_mazes(self, cli, monkeypatch):
         drawn = []
         draw = MazeSource.training_set
@@ -96,22 +110,29 @@ class TestTraining:
         assert curve("two", "log_loss") == pytest.approx(curve("one", "log_loss"), abs=1e-3)
 
 
-def clipping(speaker):
-    def speak(view, received):
-        forecast, message = speaker(view, received)
-        return forecast, message.clip(0.01)
+def copy_of_the_source(*edits):
+    """Run SMOKE in a copy of the source, after replacing each (file, old, new) in it. It returns the output."""
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("experiments/*.py")]:
+        copy = "copy" / path.relative_to(ROOT)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(path.read_bytes())
+    for file, old, new in edits:
+        text = Path("copy", file).read_text("utf-8")
+        assert old in text
+        Path("copy", file).write_text(text.replace(old, new), "utf-8")
+    code = f"import sys, train; sys.modules['matplotlib'] = None; sys.stderr = sys.stdout; train.main({SMOKE.split()})"
+    return python(code, PYTHONPATH="copy")
 
-    return speak
 
+def clipping(least):
+    def protocol(speaker):
+        def speak(view, received):
+            forecast, message = speaker(view, received)
+            return forecast, message.clip(least)
 
-EDITS = {
-    "the network": lambda patch: patch.setattr(F, "leaky_relu", torch.tanh),
-    "the optimiser": lambda patch: patch.setattr(gpt, "_orthogonalised", torch.sign),
-    "the warm-up": lambda patch: patch.setattr(gpt.Plan, "schedule", lambda plan, step: min((step + 1) / 9, 1)),
-    "the sampling": lambda patch: patch.setattr(learner, "favouring_hard", lambda examples, *_: examples),
-    "the message": lambda patch: patch.setitem(collabgap.PROTOCOLS, "prob", clipping),
-    "the views": lambda patch: patch.setattr(maze, "deal", lambda walls, *_: np.zeros(walls.shape, np.int8)),
-}
+        return speak
+
+    return protocol
 
 
 class TestSavedModels:
@@ -123,17 +144,20 @@ class TestSavedModels:
         torch.set_num_threads(1)
         assert len(re.findall(r"round \d of 2: reused", cli.stderr)) == 2
 
-    @pytest.mark.parametrize("edit", EDITS)
-    def test_an_edit_gives_a_fresh_folders_result_and_deletes_nothing(self, cli, monkeypatch, edit):
+    def test_an_edit_to_the_training_trains_anew_and_deletes_nothing(self, cli):
         cli(SMOKE)
-        before = curve("runs/maze", "log_loss")
-        with monkeypatch.context() as patch:
-            EDITS[edit](patch)
+        harmless = ("gpt.py", "# (B, actions)", "# edited"), ("collabgap.py", "use c > 0", "edited")
+        assert copy_of_the_source(*harmless).count("reused") == 2
+        out = copy_of_the_source(("experiments/learner.py", "rounds = len(paths)", "rounds = max(len(paths), 0)"))
+        assert "the source has changed" in out
+        assert "reused" not in out
+        assert len(list(Path("runs/maze/models").iterdir())) == 4
+
+    def test_an_edit_to_a_protocols_constant_trains_the_rounds_that_hear_it(self, cli, monkeypatch):
+        for least in 0.01, 0.02:
+            monkeypatch.setitem(collabgap.PROTOCOLS, "prob", clipping(least))
             cli(SMOKE)
-            cli(f"{SMOKE} --out fresh")
-        assert curve("runs/maze", "log_loss") == curve("fresh", "log_loss") != before
-        cli(SMOKE)
-        assert cli.stderr.count("reused") == 2
+        assert re.findall(r"of 2: (reused|trained)", cli.stderr) == ["reused", "trained"]
 
     def test_a_model_is_not_shown_by_changed_code(self, cli, monkeypatch):
         cli(f"{SMOKE} --encoding text")
@@ -152,10 +176,9 @@ class TestSavedModels:
         taken = []
 
         def counted(trainer):
-            if trainer.plan.steps == 20:  # not the miniature
-                taken.append(trainer.done)
-                if len(taken) == 28:
-                    raise KeyboardInterrupt
+            taken.append(trainer.done)
+            if len(taken) == 28:
+                raise KeyboardInterrupt
             return step(trainer)
 
         monkeypatch.setattr(gpt.Trainer, "step", counted)
@@ -173,7 +196,7 @@ class TestSavedModels:
             path.write_bytes(damaged)
             assert f"{path} is damaged" in cli(f"{SMOKE} --rounds 1", 2)
         path.write_bytes(whole)
-        monkeypatch.setattr(learner, "FORMAT", 0)
+        monkeypatch.setattr(model_files, "FORMAT", 0)
         assert "has format 1" in cli(f"{SMOKE} --rounds 1", 2)
 
 
