@@ -73,18 +73,16 @@ def estimate(value: float | None, interval: Any) -> str:
 
 def measure(path: Path) -> None:
     with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.DictReader(file)
-        model_on_line = {}
-        for row in reader:
-            model_on_line[reader.line_num] = row.get("model", "")
-        group = "question_id" if "question_id" in (reader.fieldnames or []) else "group"
+        columns = next(csv.reader(file))
+    group = "question_id" if "question_id" in columns else "group"
     transcript = transcripts.read(path, group=group, skip_bad_rows=True)
-    print(f"\n{path.name}: {transcript.group.max() + 1} questions, {transcript.bad_rows} bad rows left out")
+    table = transcript.table
+    print(f"\n{path.name}: {transcript.group.max() + 1} questions, {len(table.faults)} bad rows left out")
     rounds = {"round 1": np.flatnonzero(transcript.round == 1)}
     if transcript.round.max() > 1:
         rounds["replies"] = np.flatnonzero(transcript.round > 1)
     last = list(rounds.values())[-1]  # these rows are each model's own forecasts
-    model = np.array([model_on_line[line] for line in transcript.line[last]])
+    model = np.array([table.rows[line].get("model", "") for line in transcript.line[last]])
     by_model = {name: last[model == name] for name in np.unique(model) if name}
 
     print_header("Forecasts", "Rows", *METHODS, "tuned − best other")

@@ -5,13 +5,9 @@ A deployed calibrator changes what the later speakers hear. So a deployment grow
 
 from __future__ import annotations
 
-import hashlib
-import json
+import filecmp
 import shlex
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -37,8 +33,8 @@ FITTING = Need("a run without --apply", lambda run: not run.apply)
 @dataclass(frozen=True)
 class Settings:
     file: str = setting("a transcript file: CSV or JSON Lines", "")
-    group: str = setting("a column, such as the question: rows that share its value are not taken as independent", "")
-    skip_bad_rows: bool = setting("go on without bad rows, and their conversations' later rounds", False)
+    group: str = setting("the column, such as the question, whose values say which rows belong together; or none", "")
+    skip_bad_rows: bool = setting("go on without the conversations that have a bad row", False)
     extend: str = setting("keep the deployed calibrators in this file, and fit the next round", "", needs=FITTING)
     apply: str = setting("do not fit: apply the calibrators in this file", "")
     folds: int = setting("parts of the cross-validation", 5, limits=(2, 100), needs=FITTING)
@@ -55,33 +51,18 @@ class Settings:
 
 
 def run(settings: Settings, new: Path) -> Results:
-    with read_once(settings.file) as file:
-        log = transcripts.read(file, group=settings.group, skip_bad_rows=settings.skip_bad_rows)
-        with file.open("rb") as content:
-            results: Results = {"config": {"file_sha256": hashlib.file_digest(content, "sha256").hexdigest()}}
-        results |= {"actions": log.actions, "rounds": int(log.round.max()), "group_column": log.group_column}
-        results |= {"bad_rows": log.bad_rows, "later_rows": log.later_rows}
-        results |= {"rows": [], "bias": [], "differences": [], "passed_on": []}
-        log = log.in_order(sorted(log.actions))  # so that the order of the file's columns changes no result
-        if settings.apply:
-            name = transcripts.write_calibrated(file, log, apply(settings, log, results), new)
-            results["written"] = str(Path(settings.out, name))
-        else:
-            fit_rounds(settings, log, results, new)
+    log = transcripts.read(settings.file, group=settings.group, skip_bad_rows=settings.skip_bad_rows)
+    bad_rows = len(log.table.faults)
+    results: Results = {"config": {"file_sha256": log.sha256}, "actions": log.actions, "rounds": int(log.round.max())}
+    results |= {"group_column": log.group_column, "bad_rows": bad_rows}
+    results["later_rows"] = len(log.table.rows) - len(log.p) - bad_rows  # the other rows of their conversations
+    results |= {"rows": [], "bias": [], "differences": [], "passed_on": []}
+    if settings.apply:
+        name = transcripts.write_calibrated(log, apply(settings, log, results), new)
+        results["written"] = str(Path(settings.out, name))
+    else:
+        save(settings, fit_rounds(settings, log, results), results, new)
     return results
-
-
-@contextmanager
-def read_once(path: str) -> Iterator[Path]:
-    """A temporary copy of an input, which may be a pipe or a log that is still growing. Errors name the original."""
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "input")
-        with open(path, "rb") as source, copy.open("wb") as target:
-            shutil.copyfileobj(source, target)
-        try:
-            yield copy
-        except (InputError, calibrate.FileError) as error:
-            raise InputError(str(error).replace(str(copy), path)) from None
 
 
 class Examples(NamedTuple):
@@ -93,49 +74,51 @@ class Examples(NamedTuple):
     groups: np.ndarray
 
     def take(self, rows: np.ndarray) -> Examples:
-        return Examples(self.p[rows], self.y[rows], None if self.prev is None else self.prev[rows], self.groups[rows])
+        prev = None if self.prev is None else self.prev[rows]
+        return Examples(self.p[rows], self.y[rows], prev, self.groups[rows])
+
+    def labelled(self) -> Examples:
+        return self.take(self.y != transcripts.NO_LABEL)
 
     def count_groups(self) -> int:
         return len(np.unique(self.groups))
 
 
-def examples(log: Transcript, k: int, labelled: bool = True) -> Examples:
-    rows = np.flatnonzero((log.round == k) & ((log.label >= 0) | (not labelled)))
-    return Examples(log.p[rows], log.label[rows], log.p[rows - 1] if k > 1 else None, log.group[rows])
+def examples(log: Transcript, k: int) -> Examples:
+    rows = np.flatnonzero(log.round == k)
+    prev = log.p[rows - 1] if k > 1 else None
+    return Examples(log.p[rows], log.label[rows], prev, log.group[rows])
 
 
 # Fitting
 
 
-def fit_rounds(settings: Settings, log: Transcript, results: Results, new: Path) -> None:
-    """Score and fit each round. With --extend, the rounds in that file stay, and only the next is fitted."""
-    rounds = rounds_to_extend(settings, log) if settings.extend else []
-    if rounds:
-        results["actions"] = action_names(rounds[0].calibrator, log, settings.extend)
+def fit_rounds(settings: Settings, log: Transcript, results: Results) -> list[Fitted]:
+    """A calibrator for each round. With --extend, the rounds in that file stay, and only the next is fitted."""
+    rounds = []
+    last = results["rounds"]
+    least_groups = 2
+    if settings.extend:
+        rounds = rounds_to_extend(settings, log)
+        log = log.in_order(stored_actions(rounds[0], log, settings.extend))  # all rounds share one order
+        results["actions"] = log.actions
+        last = len(rounds) + 1
+        least_groups = LEAST_GROUPS  # a round that joins a deployment stays, so it must be judged
     first = len(rounds) + 1
-    last = first if settings.extend else results["rounds"]
-    least = LEAST_GROUPS if settings.extend else 2  # a round that joins a deployment stays, so it must be judged
     with printing.Progress("calibrating round", last, len(rounds)) as progress:
         for k in range(first, last + 1):
-            data = examples(log, k)
-            if data.count_groups() < least:  # such as the last rounds of one long conversation
+            data = examples(log, k).labelled()
+            if data.count_groups() < least_groups:  # such as the last rounds of one long conversation
                 break
-            calibrator = fit_round(settings, data, k, results)
-            rounds.append(Round(with_actions(calibrator, results["actions"]), fingerprint(log, k)))
+            rounds.append(fit_round(settings, data, k, results))
             progress.update(k)
     if len(rounds) < first:
-        raise InputError(f"{settings.file}: to fit round {first}, fill column label in {least} or more groups of rows")
+        raise InputError(f"{settings.file}: to fit round {first}, fill column label in {least_groups} or more groups")
 
     # The log shows what a speaker would hear live only up to the first round that is repaired.
     repaired = [k for k in range(first, len(rounds) + 1) if k not in results["passed_on"]]
-    deployable = min(repaired, default=first)
-    deploy = Path(settings.out, "deploy.json")
-    is_deployed = may_replace(deploy, rounds[:deployable], repairs=bool(repaired))
-    if is_deployed:
-        save(new / "deploy.json", rounds[:deployable])
-    save(new / "calibrators.json", rounds)
-    results |= {"deployable": deployable, "fitted": len(rounds), "deployed": is_deployed, "log_looks_raw": False}
-    results |= {"deploy": str(deploy), "written": str(Path(settings.out, "calibrators.json"))}
+    results["deployable"] = min(repaired, default=first)
+    return rounds
 
 
 def fit_round(settings: Settings, data: Examples, k: int, results: Results) -> Fitted:
@@ -144,11 +127,12 @@ def fit_round(settings: Settings, data: Examples, k: int, results: Results) -> F
     if k > 1:
         forecasts["conv"] = cross_validated(settings, data)
     add_scores(results, k, data, forecasts)
-    against_raw = [row for row in results["differences"] if row["minus"] == "none"]
-    if is_gain(against_raw[-1]):  # conv, or self in round 1
-        return fit(settings, data)
-    results["passed_on"].append(k)
-    return calibrate._identity(results["actions"], uses_prev=k > 1)
+    if not is_gain(difference(data, forecasts.get("conv", forecasts["self"]), data.p)):
+        results["passed_on"].append(k)
+        return calibrate._identity(results["actions"], uses_prev=k > 1)
+    calibrator = fit(settings, data)
+    calibrator.actions = results["actions"]
+    return calibrator
 
 
 def fit(settings: Settings, data: Examples) -> Fitted:
@@ -169,68 +153,43 @@ def cross_validated(settings: Settings, data: Examples) -> np.ndarray:
     return forecast
 
 
-def with_actions(calibrator: Fitted, actions: list[str]) -> Fitted:
-    """Fits see the actions in sorted order. Move their weights into the user's order, which predict() then takes."""
-    order = np.argsort(np.argsort(actions))
-    d = len(actions)
-    for name, weight in calibrator._weights.items():
-        if name in ("w1", "centre", "scale"):  # the network's inputs are blocks of one number for each action
-            weight[:] = weight.reshape(-1, d, *weight.shape[1:])[:, order].reshape(weight.shape)
-        elif name in ("w2", "b2", "knobs"):  # these end in one number for each action
-            weight[..., -d:] = weight[..., -d:][..., order]
-    calibrator.actions = actions
-    return calibrator
-
-
 # Stored calibrators
 
 
-class Round(NamedTuple):
-    calibrator: Fitted
-    source: str | None  # the fingerprint of the rows that it was fitted on. calibrate.save stores none.
+def save(settings: Settings, rounds: list[Fitted], results: Results, new: Path) -> None:
+    """Write calibrators.json, and deploy.json unless that would undo a deployment."""
+    deploy = Path(settings.out, "deploy.json")
+    if not deploy.exists():
+        is_deployed = True
+    elif len(load(str(deploy))) > 1:  # it took a log for each round, so only --extend on this very file changes it
+        is_deployed = bool(settings.extend) and filecmp.cmp(deploy, settings.extend, shallow=False)
+    else:  # a log that needs no repair may owe that to the deployed round
+        is_deployed = bool(settings.extend) or results["deployable"] not in results["passed_on"]
+    if is_deployed:
+        calibrate.save(new / "deploy.json", rounds[: results["deployable"]])
+    calibrate.save(new / "calibrators.json", rounds)
+    results |= {"fitted": len(rounds), "deployed": is_deployed, "log_looks_raw": False}
+    results |= {"deploy": str(deploy), "written": str(Path(settings.out, "calibrators.json"))}
 
 
-def load(path: str) -> list[Round]:
-    with read_once(path) as file:
-        calibrators = calibrate.load(file)
-        entries = json.loads(file.read_text("utf-8-sig"))["calibrators"]
-    return [Round(calibrator, entry.get("source")) for calibrator, entry in zip(calibrators, entries, strict=True)]
+def load(path: str) -> list[Fitted]:
+    try:
+        rounds = calibrate.load(path)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    if not rounds or rounds[0].uses_prev:
+        raise InputError(f"{path} has no calibrator for round 1, which has no previous message: save one a round")
+    return rounds
 
 
-def save(path: Path, rounds: list[Round]) -> None:
-    """calibrate.save's file, with each round's source beside its weights."""
-    entries = [calibrate._entry(calibrator) | {"source": source} for calibrator, source in rounds]
-    path.write_text(json.dumps({"format": calibrate._FORMAT, "calibrators": entries}), "utf-8")
-
-
-def fingerprint(log: Transcript, k: int) -> str:
-    """A hash of round k's labelled reports, which stays the same when a log is sorted or exported again."""
-    data = examples(log, k)
-    p = np.floor(data.p * 1e4 + 1 / np.pi)  # four decimals, cut where no exported number lies
-    rows = np.column_stack([data.y, p])
-    text = ", ".join(str(row.tolist()) for row in rows[np.lexsort(rows.T[::-1])])
-    return hashlib.sha256(f"[{text}]".encode()).hexdigest()
-
-
-def may_replace(deploy: Path, rounds: list[Round], repairs: bool) -> bool:
-    """A deployment never goes backwards: new rounds must continue it, unless it has one round and they repair one."""
-    current = [calibrate._entry(round.calibrator) for round in load(str(deploy))] if deploy.exists() else []
-    start = [calibrate._entry(round.calibrator) for round in rounds[: len(current)]]
-    return start == current or (len(current) == 1 and (repairs or len(rounds) > 1))
-
-
-def rounds_to_extend(settings: Settings, log: Transcript) -> list[Round]:
+def rounds_to_extend(settings: Settings, log: Transcript) -> list[Fitted]:
     """The rounds in --extend's file, after checking that the log was made with them deployed."""
     file, deployed = settings.file, settings.extend
     rounds = load(deployed)
-    if len(rounds) > 1 and rounds[-1].source == fingerprint(log, len(rounds)):
-        rounds.pop()  # this command has run before, and gives the same result again
     if len(rounds) >= log.round.max():
         raise InputError(f"{file} has no round {len(rounds) + 1} to add to {deployed}: extend the file that you deploy")
-    for k, (calibrator, source) in enumerate(rounds, 1):
-        data = examples(log, k)
-        if source == fingerprint(log, k):
-            raise InputError(f"round {k} of {deployed} was fitted on {file} already: deploy it, and log anew")
+    for k, calibrator in enumerate(rounds, 1):
+        data = examples(log, k).labelled()
         if len(data.p) and is_gain(difference(data, predict(calibrator, data, log, deployed), data.p)):
             raise InputError(
                 f"{file} looks uncalibrated in round {k}, where {deployed} still improves it: log what is sent with "
@@ -246,11 +205,11 @@ def apply(settings: Settings, log: Transcript, results: Results) -> np.ndarray:
     if log.round.max() > len(rounds):
         raise InputError(f"{file} has {log.round.max()} rounds, and {stored} only {len(rounds)}: fit on longer ones")
     calibrated = np.empty_like(log.p)
-    for k in range(1, log.round.max() + 1):
-        calibrated[log.round == k] = predict(rounds[k - 1].calibrator, examples(log, k, labelled=False), log, stored)
-        data = examples(log, k)
+    for k, calibrator in enumerate(rounds[: log.round.max()], 1):
+        calibrated[log.round == k] = predict(calibrator, examples(log, k), log, stored)
+        data = examples(log, k).labelled()
         if len(data.p):
-            add_scores(results, k, data, {"none": data.p, "saved": calibrated[(log.round == k) & (log.label >= 0)]})
+            add_scores(results, k, data, {"none": data.p, "saved": predict(calibrator, data, log, stored)})
             change = results["differences"][-1]
             if change["clear"] and not is_gain(change):
                 raise InputError(
@@ -260,23 +219,24 @@ def apply(settings: Settings, log: Transcript, results: Results) -> np.ndarray:
     return calibrated
 
 
-def predict(calibrator: Fitted, data: Examples, log: Transcript, stored: str) -> np.ndarray:
+def predict(calibrator: Fitted, data: Examples, log: Transcript, path: str) -> np.ndarray:
     """A stored calibrator's forecasts, with the actions in the log's order."""
-    order = [log.actions.index(action) for action in action_names(calibrator, log, stored)]
-    if calibrator.uses_prev and data.prev is None:
-        raise InputError(f"the first calibrator in {stored} needs a previous message: give one for each round")
-    prev = data.prev[:, order] if calibrator.uses_prev and data.prev is not None else None
+    order = [log.actions.index(action) for action in stored_actions(calibrator, log, path)]
+    prev = None
+    if calibrator.uses_prev and data.prev is not None:
+        prev = data.prev[:, order]
     return calibrator.predict(data.p[:, order], prev)[:, np.argsort(order)]
 
 
-def action_names(calibrator: Fitted, log: Transcript, stored: str) -> list[str]:
-    """A stored calibrator's actions, as the log names them. One that was fitted without names has 0, 1, 2 and so on."""
-    own = calibrator.actions or range(len(calibrator._weights["b2"]))
-    found = [transcripts.position(str(action), log.actions) for action in own]
-    if sorted(found) != list(range(len(log.actions))):
-        needed = transcripts.listing([f"p_{action}" for action in own])
-        raise InputError(f"{stored} needs the columns {needed}: rename the log's, or fit it with other actions=")
-    return [log.actions[i] for i in found]
+def stored_actions(calibrator: Fitted, log: Transcript, path: str) -> list[str]:
+    """The log's actions, in a stored calibrator's order. One that was fitted without names has 0, 1, 2 and so on."""
+    stored = calibrator.actions or range(len(calibrate._entry(calibrator)["weights"]["b2"]))
+    names = [transcripts.action_name(action) for action in stored]
+    in_log = {transcripts.action_name(action): action for action in log.actions}
+    if sorted(names) != sorted(in_log):
+        needed = transcripts.listing([f"p_{action}" for action in stored])
+        raise InputError(f"{path} needs the columns {needed}: rename the log's, or fit it with other actions=")
+    return [in_log[name] for name in names]
 
 
 # Scores. Every interval resamples whole groups.
@@ -375,31 +335,42 @@ def bias_lines(rounds: list[Row], messages_were_raw: bool = True) -> Iterator[li
     """Each round's estimate in words. Where an assumption fails, even its sign may be wrong, so it is not given."""
     for i, row in enumerate(rounds):
         heard_misfit = messages_were_raw and not all(earlier["formula_fits"] for earlier in rounds[:i])
-        if not row["identified"]:
-            yield ["the data cannot determine c" if row["anchoring"] is None else "the data cannot separate c from λ"]
+        if not row["identified"] and row["anchoring"] is None:
+            yield ["the data cannot determine c"]
+        elif not row["identified"]:
+            yield ["the data cannot separate c from λ"]
         elif row["heard_bias"] or heard_misfit:
             yield ["unknown: the speaker heard biased messages, so its own bias cannot be told from being misled"]
         elif not row["formula_fits"]:
             yield ["unknown: §4's formula does not fit these reports well enough to give c and λ"]
         else:
-            yield [confidence_in_words(row) + ("" if row["anchoring"] is None else anchoring_in_words(row))]
+            yield [confidence_in_words(row) + anchoring_in_words(row)]
 
 
 def confidence_in_words(row: Row) -> str:
     low, high = row["confidence_ci"]
     words = "not clearly over- or underconfident"
-    if high < 1:
-        words = "underconfident" if high > 0 else "the reports point away from the correct action"
-    elif low > 1:  # reports that were cut off at zero hide some of it
-        words = "overconfident, by this much or more" if row["clipped"] else "overconfident"
+    if high <= 0:
+        words = "the reports point away from the correct action"
+    elif high < 1:
+        words = "underconfident"
+    elif low > 1 and row["clipped"]:  # reports that were cut off at zero hide some of it
+        words = "overconfident, by this much or more"
+    elif low > 1:
+        words = "overconfident"
     return f"c = {printing.estimate(row['confidence'], (low, high), '.2f')}: {words}"
 
 
 def anchoring_in_words(row: Row) -> str:
+    if row["anchoring"] is None:
+        return ""
     low, high = row["anchoring_ci"]
-    words = "follows the previous message more" if low > 0 else "uses the previous message less"
-    estimate = printing.estimate(row["anchoring"], (low, high), ".2f")
-    return f"; λ = {estimate}: {'no clear anchoring' if low <= 0 <= high else f'{words} than it should'}"
+    words = "no clear anchoring"
+    if low > 0:
+        words = "follows the previous message more than it should"
+    elif high < 0:
+        words = "uses the previous message less than it should"
+    return f"; λ = {printing.estimate(row['anchoring'], (low, high), '.2f')}: {words}"
 
 
 # The report
@@ -409,21 +380,25 @@ def describe(settings: Settings, results: Results) -> str:
     method = f"Calibrator: {printing.CALIBRATOR_NAMES[settings.calibrator]}, cross-validated in {settings.folds} folds."
     if settings.apply:
         method = f"Calibrated by {settings.apply}."
-    independent = "conversations. If several share a question or a person, use --group COLUMN."
+    independent = "conversations"
     if results["group_column"]:
-        independent = f"the values of column {results['group_column']}. Rows that share one stay together."
+        independent = f"the values of column {results['group_column']}"
     lines = [f"{settings.file}: actions {', '.join(results['actions'])}. {method} Brackets are 90% intervals."]
-    lines.append(f"Taken as independent: {independent}")
+    lines.append(f"Taken as independent: {independent}.")
+    if results["rounds"] == 1:
+        lines.append("Every row is a first round. Replies need the columns conversation and round.")
     if results["bad_rows"]:
-        later = f"{results['later_rows']:,} later rounds of their conversations"
-        lines.append(f"Skipped {results['bad_rows']:,} bad rows, and {later}.")
+        others = f"{results['later_rows']:,} other rows of their conversations"
+        lines.append(f"Skipped {results['bad_rows']:,} bad rows, and {others}.")
 
     groups = {row["round"]: row["groups"] for row in results["rows"]}
     rounds = groups if settings.apply or settings.extend else range(1, results["rounds"] + 1)
     few = [k for k in rounds if groups.get(k, 0) < LEAST_GROUPS]
     for k, [words] in zip(groups, bias_lines(results["bias"]), strict=True):
-        if k not in few or k == min(groups):  # the last rounds of a few long conversations get no table
-            lines += ["", *describe_round(results, k, words)]
+        if k not in few:
+            lines += ["", *score_table(results, k), *verdicts(results, k), f"Bias: {words}."]
+        elif k == min(groups):  # the last rounds of a few long conversations get no table
+            lines += ["", *score_table(results, k)]
     lines.append("")
     if few:
         lines.append(f"Too few labelled groups to judge {numbered(few)}: that takes {LEAST_GROUPS}.")
@@ -434,56 +409,55 @@ def describe(settings: Settings, results: Results) -> str:
     return "\n".join(map(printing.printable, lines))
 
 
-def describe_round(results: Results, k: int, bias_words: str) -> list[str]:
+def score_table(results: Results, k: int) -> list[str]:
     rows = [row for row in results["rows"] if row["round"] == k]
-    lines = [f"Round {k}: {rows[0]['messages']:,} labelled rows, in {rows[0]['groups']:,} independent groups."]
-    is_judged = rows[0]["groups"] >= LEAST_GROUPS
-    if is_judged:
-        lines.append(f"Bias: {bias_words}.")
+    title = f"Round {k}: {rows[0]['messages']:,} labelled rows, in {rows[0]['groups']:,} independent groups."
+    header = ["", "accuracy", "squared loss", "log loss", "calibration loss", "floor"]
     cells = []
     for row in rows:
         estimates = [printing.estimate(row[name], row[f"{name}_ci"]) for name in (*SCORES, "calibration_loss")]
         cells.append([NAMES[row["calibrate"]], *estimates, f"{row['calibration_floor']:.3f}"])
-    lines += printing.table(
-        ["", "accuracy", "squared loss", "log loss", "calibration loss", "floor"], cells
-    ).splitlines()
+    return [title, *printing.table(header, cells).splitlines()]
+
+
+def verdicts(results: Results, k: int) -> Iterator[str]:
     for row in results["differences"]:
-        if row["round"] == k and is_judged:
+        if row["round"] == k:
+            verdict = "no clear change"
+            if row["clear"]:
+                verdict = "better" if is_gain(row) else "worse"
             change = printing.estimate(row["log_loss"], row["log_loss_ci"], "+.3f")
-            verdict = "better" if is_gain(row) else "worse" if row["clear"] else "no clear change"
-            lines.append(f"log loss, {NAMES[row['arm']]} − {NAMES[row['minus']]}: {change}, {verdict}")
-    return lines
+            yield f"log loss, {NAMES[row['arm']]} − {NAMES[row['minus']]}: {change}, {verdict}"
 
 
-def next_steps(settings: Settings, results: Results, has_few_groups: bool) -> list[str]:
+def next_steps(settings: Settings, results: Results, has_few_groups: bool) -> Iterator[str]:
     """What was found, what may be deployed, and the command for the next round."""
     deploy, last = results["deploy"], results["deployable"]
     has_gain = any(is_gain(row) for row in results["differences"] if row["minus"] == "none")
-    is_healthy = not (has_gain or has_few_groups or settings.extend)
-    lines = []
-    if is_healthy:
-        lines.append("No round needs a repair, as far as this log and this calibrator show.")
+    if not (has_gain or has_few_groups or settings.extend):
+        yield "No round needs a repair, as far as this log and this calibrator show."
     elif results["passed_on"]:
-        lines.append(f"Reports are passed on as they are in {numbered(results['passed_on'])}.")
+        yield f"Reports are passed on as they are in {numbered(results['passed_on'])}."
     if results["fitted"] > last and last not in results["passed_on"]:
-        lines.append(f"Wrote each round's calibrator to {results['written']}, for --apply to logs like this one.")
-        lines.append(f"Live, do not deploy that file: repairing round {last} changes what the later speakers hear.")
+        yield f"Wrote each round's calibrator to {results['written']}, for --apply to logs like this one."
+        yield f"Live, do not deploy that file: repairing round {last} changes what the later speakers hear."
 
     if not results["deployed"]:
-        lines.append(f"{deploy} stays as it is, since this fit does not continue it.")
-        return [*lines, "To add a round to it, name it with --extend. For a fresh start, use another --out."]
-    if last in results["passed_on"] and not settings.extend:
-        return [*lines, f"There is nothing to deploy: {deploy} changes no report."]
-    lines.append(f"Safe to deploy: {deploy}, for {numbered(range(1, last + 1))}.")
-    if last == results["rounds"]:
-        return [*lines, "It covers every round of this log, so there is nothing more to fit."]
-    command = ["python", "train.py", "calibrate", "NEW.csv", "--extend", deploy, "--out", settings.out]
-    command += ["--calibrator", settings.calibrator]
-    if settings.group:
-        command += ["--group", settings.group]
-    lines.append(f"To fit round {last + 1}, deploy it, log what is sent as NEW.csv, and run:")
-    return [*lines, f"    {shlex.join(command)}"]
+        yield f"{deploy} stays as it is. To add a round, name it with --extend. For a fresh start, use another --out."
+    elif last in results["passed_on"] and not settings.extend:
+        yield f"There is nothing to deploy: {deploy} changes no report."
+    elif last == results["rounds"]:
+        yield f"Safe to deploy: {deploy}, for every round of this log. There is nothing more to fit."
+    else:
+        command = ["python", "train.py", "calibrate", "NEW.csv", "--extend", deploy, "--out", settings.out]
+        command += ["--calibrator", settings.calibrator]
+        if settings.group:
+            command += ["--group", settings.group]
+        yield f"Safe to deploy: {deploy}, for {numbered(range(1, last + 1))}."
+        yield f"To fit round {last + 1}, deploy it, log what is sent as NEW.csv, and run:"
+        yield f"    {shlex.join(command)}"
 
 
 def numbered(rounds: Sequence[int]) -> str:
-    return f"round{'s' if len(rounds) > 1 else ''} {', '.join(map(str, rounds))}"
+    noun = "round" if len(rounds) == 1 else "rounds"
+    return f"{noun} {transcripts.listing([str(k) for k in rounds])}"
