@@ -26,7 +26,7 @@ Fitted = calibrate.MLP | calibrate.Calibrator
 NAMES = {"none": "raw", "self": "self", "conv": "conv", "saved": "calibrated"}
 SCORES = ("accuracy", "squared_loss", "log_loss")
 LEAST_GROUPS = 30  # with fewer independent groups, the intervals themselves cannot be trusted
-LEAST_CHANGE = 0.005  # in nats. A smaller change in the log loss is not worth a repair.
+LEAST_CHANGE = 0.01  # as a share of the raw log loss. A smaller change is not worth a repair.
 FITTING = Need("a run without --apply", lambda run: not run.apply)
 
 
@@ -267,7 +267,8 @@ def difference(data: Examples, p: np.ndarray, other: np.ndarray) -> Row:
     groups = data.count_groups()
     # The interval knows nothing of rare, costly errors that the log happens to lack. So the change must also add up
     # to 3 nats, a likelihood ratio of 20: against honest reports, chance reaches that at most once in 20 logs.
-    is_large = abs(change.mean()) > max(LEAST_CHANGE, 3 / groups)
+    raw_loss = collabgap.scores(data.p, data.y)["log_loss"].mean()
+    is_large = abs(change.mean()) > max(LEAST_CHANGE * raw_loss, 3 / groups)
     is_clear = groups >= LEAST_GROUPS and is_large and not low <= 0 <= high
     return {"log_loss": change.mean(), "log_loss_ci": (low, high), "clear": bool(is_clear)}
 
