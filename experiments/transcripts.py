@@ -309,7 +309,7 @@ def group_numbers(conversations: list[list[Message]], column: str) -> np.ndarray
     """Each message's group, from 0. A conversation that names no group is a group of its own."""
     ids = []  # (0, the group's name), or (the conversation's number, "")
     for count, conversation in enumerate(conversations, 1):
-        names = {message.group for message in conversation} - {""}
+        names = {message.group.casefold() for message in conversation} - {""}
         if len(names) > 1:
             place = f"line {conversation[0].line}, column {column}"
             raise InputError(f"{place}: this conversation is in several groups: give it one, or use another --group")
@@ -324,8 +324,8 @@ def group_numbers(conversations: list[list[Message]], column: str) -> np.ndarray
 def text(cell: Any) -> str:
     if cell is None:
         return ""
-    # A data frame writes 7 as 7.0 once its column has a gap.
-    return re.sub(r"^(-?\d+)[.,]00?$", r"\1", str(cell).strip())
+    written = unicodedata.normalize("NFKC", str(cell)).strip()  # one spelling of accents and full-width letters
+    return re.sub(r"^(-?\d+)[.,]00?$", r"\1", written)  # a data frame writes 7 as 7.0 once its column has a gap
 
 
 def name_in(cell: Any) -> str:
