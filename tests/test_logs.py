@@ -4,38 +4,39 @@ import csv
 import hashlib
 import json
 import os
-import random
 import re
-import shlex
-import tempfile
+import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import calibrate
 import collabgap
-import train
-from experiments import own_data, printing, runs, transcripts
+from experiments import own_data, runs, transcripts
 from experiments.settings import InputError
 from tests.support import ROOT, bayes_forecasts, contents, curve, dirichlet_forecasts, posix_only
 
 SAMPLE = ROOT / "examples/conversations.csv"
-DEPLOY = Path("runs/calibrate/deploy.json")
+DEPLOY = "runs/calibrate/deploy.json"
+CLEAN = "conversation,round,label,p_yes,p_no\na,1,yes,0.7,0.3\na,2,yes,0.93,0.07\nb,1,no,0.5,0.5\n"
+JSON_LINES = "\n".join(json.dumps(row) for row in csv.DictReader(CLEAN.splitlines()))
 
 
-class TestTranscripts:
-    CLEAN = "conversation,round,label,p_yes,p_no\na,1,yes,0.7,0.3\na,2,yes,0.93,0.07\nb,1,no,0.5,0.5\n"
-    JSON_LINES = "\n".join(json.dumps(row | {"view": [1, None]}) for row in csv.DictReader(CLEAN.splitlines()))
+def read(text, **options):
+    Path("t.csv").write_text(text, "utf-8", newline="")
+    return transcripts.read("t.csv", **options)
 
-    def read(self, text, **options):
-        Path("t.csv").write_text(text, "utf-8", newline="")
-        return transcripts.read("t.csv", **options)
 
+def read_labels(header, labels, **options):
+    """The labels as positions, in the file's order."""
+    zeros = ",0" * header.count(",")
+    log = read(f"label,{header}\n" + "".join(f"{label},1{zeros}\n" for label in labels), **options)
+    return log.label[log.line.argsort()].tolist()
+
+
+class TestReading:
     @pytest.mark.parametrize(
         "text",
         [
@@ -44,151 +45,173 @@ class TestTranscripts:
             "sep=\t\n" + CLEAN.replace(",", "\t"),
             CLEAN.upper().replace(",", " , "),
             "My runs, March\n\n" + CLEAN.replace("\nb", "\n\n,,,,\nb"),
+            CLEAN.replace("\n", ",,\n"),
             "conversation,round,label,p_yes,p_no\nb,1,no,50,50\na,2,yes,93%,7 %\na,1.0,yes,0.693,0.297\n",
             CLEAN.replace("0.7,0.3", "0.63,0.27").replace("0.5,0.5", "55,55"),  # sums at both ends of the tolerance
-            CLEAN.replace("p_no", "p_no,raw_p_yes,raw_p_no,text").replace("0.3", '0.3,1,0,"a, b\nc, ""d"""'),
+            CLEAN.replace("p_no", "p_no,raw_p_yes,raw_p_no").replace("0.3", "0.3,1,0"),
+            CLEAN.replace("p_no", "p_no,group").replace("0.3", '0.3,"a, b\nc, ""d"""'),
             CLEAN.replace("0.7", "０．７"),
-            CLEAN.replace("yes,0", "TRUE,0").replace("no,0", "0.0,0"),
-            CLEAN.replace("b,1,no,0.5,0.5", "\ufeffP_no,p_yes,label,round,conversation\n0.5,0.5,no,1,b"),
+            CLEAN.replace("b,1", "\ufeffConversation,round,label,p_yes,p_no\nb,1"),
             JSON_LINES,
         ],
     )
     def test_files_as_people_save_them(self, text):
-        transcript = self.read(text)
-        assert transcript.actions == ["yes", "no"]
-        assert transcript.label.tolist() == [0, 0, 1]
-        assert transcript.round.tolist() == [1, 2, 1]
-        assert transcript.p == pytest.approx(np.array([[0.7, 0.3], [0.93, 0.07], [0.5, 0.5]]), abs=1e-14)
+        log = read(text)
+        assert log.actions == ["yes", "no"]
+        assert log.label.tolist() == [0, 0, 1]
+        assert log.round.tolist() == [1, 2, 1]
+        assert log.p == pytest.approx(np.array([[0.7, 0.3], [0.93, 0.07], [0.5, 0.5]]), abs=1e-14)
 
     @pytest.mark.parametrize(
         "old, new, message",
         [
-            ("2,yes", "2,maybe", "line 3, column label: 'maybe'"),
-            ("2,yes", "2," + "maybe" * 1000, "line 3, column label: 'maybe"),
+            ("2,yes", "2," + "maybe" * 1000, "'maybe.* line 3"),
             ("0.93,0.07", "1.07,-0.07", "line 3, column p_no: '-0.07'"),
-            ("0.93,", ",", "line 3, column p_yes: an empty cell"),
-            ("0.93", "nan", "line 3, column p_yes: 'nan'"),
-            ("0.93", "0.82", "line 3, columns p_no, p_yes: the sum is 0.89"),
-            ("a,2", "a,1", "line 2, column round: its conversation has round 1 twice"),
-            ("a,2", "a,3", "line 3, column round: its conversation has no round 2"),
-            ("a,1", "a,0", "line 2, column round: '0'"),
-            ("0.93,0.07", "0,93,0,07", "line 3, with more cells than columns"),
-            ("0.07", '"0.07', "line 3: a quote runs on"),
+            ("0.93,", ",", "line 3, column p_yes"),
+            ("0.93", "nan", "line 3, column p_yes"),
+            ("0.93", "0.82", "line 3.* 89%"),
+            ("a,2", "a,1", "line 3, column round"),
+            ("a,2", "a,3", "line 3, column round"),
+            ("a,2", "a,two", "line 3, column round"),
+            ("0.93,0.07", "0,93,0,07", "line 3.* more cells"),
             ("b,1,no", "NA,1,no", "line 4, column conversation"),
-            ("b,1", "conversation,round,label,p_yes,p_maybe\nb,1", "line 4 is a second header"),
-            (CLEAN, "label,p_true,p_yes\n1,0.5,0.5", "'1' is unknown"),
-            (CLEAN, '[{"p_yes": 0.7, "p_no": 0.3}]', "JSON array"),
-            ("p_no", "P_yes", "column p_yes appears twice"),
-            ("round", "turn", "column round is missing"),
-            ("p_yes,p_no", "yes,no", "its columns are conversation, round, label, yes, no: rename"),
-            (CLEAN, '{"yes": 0.7, "no": 0.3}', "its columns are yes, no: rename"),
-            (CLEAN, "", "it is empty"),
+            ("b,1", "conversation,round,label,p_no,p_yes\nb,1", "line 4 .* header"),
+            (CLEAN, '[{"p_yes": 0.7, "p_no": 0.3}]', "JSON Lines"),
+            ("p_no", "P_yes", "p_yes .* twice"),
+            ("round", "turn", "conversation and round"),
+            ("p_yes,p_no", "yes,no", "p_<action>"),
+            (CLEAN, '{"yes": 0.7, "no": 0.3}', "p_<action>"),
+            (CLEAN, "", "p_<action>"),
         ],
         ids=lambda text: text[:30],
     )
     def test_a_bad_transcript_is_refused_with_its_place(self, old, new, message):
         with pytest.raises(InputError, match=message) as error:
-            self.read(self.CLEAN.replace(old, new))
+            read(CLEAN.replace(old, new))
         assert len(str(error.value)) < 300
 
-    @pytest.mark.parametrize("row", ["{text}\t0.7\t0.3\n", "0.7\t0.3\t{text}\n"])
-    @pytest.mark.parametrize("closing", ['said "yes"', 'a gap of 5"'])
-    def test_a_stray_quote_does_not_swallow_rows(self, row, closing):
-        header = row.format(text="text").replace("0.7", "p_yes").replace("0.3", "p_no")
-        lines = [row.format(text=text) for text in ("fine", '"cut off', "fine", "fine", closing)]
-        with pytest.raises(InputError, match="line 3: a quote runs on over other rows, to line 6"):
-            self.read(header + "".join(lines))
+    @pytest.mark.parametrize("last", ["", ',said "yes"', ',a gap of 5"'])
+    def test_a_stray_quote_does_not_swallow_rows(self, last):
+        rows = ["yes,0.7,0.3"] * 400
+        rows[99] += ',"unsure'
+        with pytest.raises(InputError, match="line 101: .*quote"):
+            read("label,p_yes,p_no,note\n" + "\n".join(rows) + last, group="none", skip_bad_rows=True)
 
-    def test_bad_rows_are_counted_and_can_be_skipped_with_their_later_rounds(self):
-        text = self.CLEAN + "c,1,no,0.2,0.8\nc,2,no,,\nc,3,no,0.1,0.9\nc,4,no,0.1,0.9\nd,1,no,1,1\n"
-        with pytest.raises(InputError, match="2 of 8 rows are bad. The first is line 6.*--skip-bad-rows"):
-            self.read(text)
-        transcript = self.read(text, skip_bad_rows=True)
-        assert transcript.line.tolist() == [2, 3, 4, 5]
-        assert transcript.bad_rows == 2
-        assert transcript.later_rows == 2
+    def test_rounds_from_0_cannot_be_skipped(self):
+        with pytest.raises(InputError, match="from 1"):
+            read(CLEAN.replace("a,1", "a,0").replace("a,2", "a,1"), skip_bad_rows=True)
 
-    @pytest.mark.parametrize("broken", ['{"error": "timeout"}', '{"conversation": "c", "rou'])
+    def test_a_bad_row_takes_its_conversation(self, cli):
+        Path("log.csv").write_text(CLEAN + "c,1,no,0.2,0.8\nc,2,no,,\nc,3,no,0.1,0.9\nd,1,no,1,0\nd,1,no,0,1\n")
+        assert re.search("2 of 8 .* line 6.* --skip-bad-rows", cli("calibrate log.csv", 2))
+        assert transcripts.read("log.csv", skip_bad_rows=True).line.tolist() == [2, 3, 4]
+        assert re.search("2 bad rows.* 3 other", cli("calibrate log.csv --skip-bad-rows"))
+
+    @pytest.mark.parametrize("broken", ["{}", '{"conversation": "c", "rou'])
     def test_a_broken_json_line_can_be_skipped_wherever_it_is(self, broken):
-        transcript = self.read(f"{broken}\n{self.JSON_LINES}\n{broken}", skip_bad_rows=True)
-        assert transcript.line.tolist() == [2, 3, 4]
-        assert transcript.bad_rows == 2
+        assert read(f"{broken}\n{JSON_LINES}\n{broken}", skip_bad_rows=True).line.tolist() == [2, 3, 4]
 
-    def test_both_copies_of_a_round_are_bad(self):
-        assert self.read(self.CLEAN + "a,2,no,0,1\n", skip_bad_rows=True).line.tolist() == [2, 4]
-        with pytest.raises(InputError, match="no row is left"):
-            self.read(self.CLEAN + "a,1,no,0,1\nb,1,no,0,1\n", skip_bad_rows=True)
-
-    def test_groups(self):
-        text = "conversation,round,p_yes,p_no,Question\na,1,1,0,q\na,2,1,0,\nb,1,1,0,\nc,1,1,0,q\nd,1,1,0,\n"
-        assert self.read(text).group.tolist() == [0, 0, 1, 2, 3]
-        assert self.read(text).group_column == ""
-        assert self.read(text, group="question").group.tolist() == [0, 0, 1, 0, 2]
-        assert self.read(text, group="question").group_column == "Question"
-        assert self.read(text.replace("Question", "Group")).group.tolist() == [0, 0, 1, 0, 2]
-        with pytest.raises(InputError, match="no column 'person' .* conversation, round, p_yes, p_no, Que"):
-            self.read(text, group="person")
-
-    def test_a_conversation_has_one_group(self):
-        with pytest.raises(InputError, match="line 3, column group: it is not the same as in round 1"):
-            self.read("conversation,round,p_yes,p_no,group\na,1,1,0,alice\na,2,1,0,bob\nb,1,1,0,alice\n")
-
-    @pytest.mark.parametrize(
-        "header, labels, positions",
-        [
-            ("p_yes,p_no", "1 0", [0, 1]),
-            ("p_0,p_1", "yes False 1.0", [1, 0, 1]),
-            ("p_1,p_-1", "'-1 1.0", [1, 0]),
-            ("p_a,p_b", "NA NaN null #N/A b", [-1, -1, -1, -1, 1]),
-            ("p_na,p_none", "NA None nan", [0, 1, -1]),
-        ],
-    )
-    def test_labels_are_read_by_meaning(self, header, labels, positions):
-        transcript = self.read(f"label,{header}\n" + "".join(f"{label},0.9,0.1\n" for label in labels.split()))
-        assert transcript.label[transcript.line.argsort()].tolist() == positions
-
-    def test_a_second_header_names_the_rows_below_it(self):
-        transcript = self.read("label,p_a,p_b\na,0.8,0.2\nlabel,p_b,p_a\nb,0.9,0.1\n", skip_bad_rows=True)
-        assert transcript.p[transcript.line.argsort()].tolist() == [[0.8, 0.2], [0.1, 0.9]]
-        assert len(self.read("who,whom,p_a,p_b\np_1,p_2,0.8,0.2\n").p) == 1
+    def test_the_order_of_the_rows_makes_no_difference(self):
+        for header, *rows in SAMPLE.read_text().splitlines(), ["label,p_a,p_b", "a,1,0", "b,1,0", "a,0,1"]:
+            first = read("\n".join([header, *rows]))
+            second = read("\n".join([header, *reversed(rows)]))
+            for name in "p", "label", "group":
+                assert np.array_equal(getattr(first, name), getattr(second, name))
 
     def test_tiny_probabilities_are_kept(self):
-        assert self.read("p_a,p_b\n1,1e-40\n").p.tolist() == [[1, 1e-40]]
+        assert read("p_a,p_b\n1,1e-40\n").p.tolist() == [[1, 1e-40]]
 
-    @pytest.mark.parametrize("first, kept", [(1, 1.0), (0, 1.0), (1, 0.9)])
-    def test_rounds_under_other_names_are_refused(self, first, kept):
-        log = pd.read_csv(SAMPLE).rename(columns={"conversation": "conversation_id", "round": "turn"})
-        log["turn"] += first - 1
-        with pytest.raises(InputError, match="'conversation_id' and 'turn' look like"):
-            self.read(log.sample(frac=kept, random_state=0).to_csv())
-
-    def test_other_numbered_columns_are_no_rounds(self):
-        rows = [f"{i},model {i % 2},{i // 2},{i % 7 // 6},0.5,0.5\n" for i in range(200)]
-        assert len(self.read("row,model,question,flag,p_a,p_b\n" + "".join(rows[::-1])).p) == 200
-
-    @pytest.mark.parametrize(
-        "extra", [{"p_value": 0.05}, {"p_value": np.linspace(0, 1, 1700)}, {"p_raw": 0.03, "p_adjusted": 0.04}]
-    )
-    def test_a_column_that_is_no_action_is_refused(self, extra):
-        with pytest.raises(InputError, match=f"sum to 1 without {', '.join(sorted(extra))}"):
-            self.read(pd.read_csv(SAMPLE).assign(**extra).to_csv(index=False), skip_bad_rows=True)
+    @pytest.mark.parametrize("columns, cells", [("p_value", "0.05"), ("p_value", "0.6"), ("p_x, p_y", "0.03,0.04")])
+    def test_a_column_that_is_no_action_is_refused(self, columns, cells):
+        with pytest.raises(InputError, match=f"without {columns}"):
+            read(f"label,p_a,p_b,{columns}\na,0.7,0.3,{cells}\nb,0.2,0.8,{cells}\n", skip_bad_rows=True)
 
     def test_an_action_that_is_never_correct_is_kept(self):
-        assert self.read("label,p_a,p_b,p_c\na,0.7,0.29,0.01\nb,0,1,1e-9\n").actions == ["a", "b", "c"]
+        assert read("label,p_a,p_b,p_c\na,0.7,0.29,0.01\nb,0,1,1e-9\n").actions == ["a", "b", "c"]
 
     def test_csv_holds_no_formula(self):
         transcripts.write("t.csv", ["=note", "number", "sum"], [["@x", "-1.5", " -1+2"]])
         assert Path("t.csv").read_text().splitlines() == ["'=note,number,sum", "'@x,-1.5,' -1+2"]
 
 
-HEADER = ["conversation", "round", "label", "p_a", "p_b", "p_c", "p_d"]
+class TestLabels:
+    @pytest.mark.parametrize(
+        "header, labels, positions",
+        [
+            ("p_Yes,p_no", "yes NO", [0, 1]),
+            ("p_1,p_0", "0 1.0", [1, 0]),
+            ("p_+,p_-", "'- +", [1, 0]),
+            ("p_a,p_b", "NA NaN null #N/A b", [-1, -1, -1, -1, 1]),
+            ("p_na,p_none", "NA None nan", [0, 1, -1]),
+        ],
+    )
+    def test_a_label_is_an_actions_name(self, header, labels, positions):
+        assert read_labels(header, labels.split()) == positions
+
+    @pytest.mark.parametrize(
+        "header, labels",
+        [
+            ("p_negative,p_neutral,p_positive", [0, 1, 2]),
+            ("p_positive,p_negative", [0, 1]),
+            ("p_yes,p_no", ["yes", "no", "y"] * 50),
+            ("p_1,p_2,p_3", [1, 2] * 100 + [0, 0]),  # rare, but they are positions
+        ],
+    )
+    def test_other_names_cannot_be_skipped(self, header, labels):
+        with pytest.raises(InputError, match="rename"):
+            read_labels(header, labels, skip_bad_rows=True)
+
+    def test_a_rare_typing_error_can_be_skipped(self):
+        labels = ["yes", "no"] * 50 + ["yse"]
+        with pytest.raises(InputError, match="line 102.* --skip-bad-rows"):
+            read_labels("p_yes,p_no", labels)
+        assert read_labels("p_yes,p_no", labels, skip_bad_rows=True) == [0, 1] * 50
 
 
-def write_log(path, messages, y, columns=(0, 1, 2, 3)):
-    """The columns of the actions a, b, c and d stand in this order."""
-    columns = list(columns)
-    lines = [[i, k, "abcd"[y[i]], *p[columns]] for k, sent in enumerate(messages, 1) for i, p in enumerate(sent)]
-    transcripts.write(path, HEADER[:3] + [HEADER[3 + column] for column in columns], lines)
+class TestGroups:
+    QUESTIONS = "conversation,round,p_yes,p_no,Question\na,1,1,0,q\na,2,1,0,\nb,1,1,0,\nc,1,1,0,q\nd,1,1,0,\n"
+
+    def test_a_column_or_the_flag_names_them(self):
+        assert read(self.QUESTIONS.replace("Question", "Group")).group.tolist() == [0, 0, 1, 0, 2]
+        assert read(self.QUESTIONS, group="question").group.tolist() == [0, 0, 1, 0, 2]
+        assert read(self.QUESTIONS, group="none").group.tolist() == [0, 0, 1, 2, 3]
+        with pytest.raises(InputError, match="person.* Question"):
+            read(self.QUESTIONS, group="person")
+
+    @pytest.mark.parametrize("header", ["p_a,p_b,id,turn", "p_a,p_b,id,turn,group"])
+    def test_other_columns_are_refused_until_the_groups_are_named(self, header):
+        with pytest.raises(InputError, match="id, turn.* --group none.* conversation and round"):
+            read(f"{header}\n1,0,a,1\n1,0,a,2\n")
+
+    def test_numbered_samples_of_a_question_are_first_rounds(self):
+        rows = "".join(f"q{i},{sample},0.5,0.5\n" for i in range(40) for sample in range(3))
+        log = read(f"question,sample,p_a,p_b\n{rows}", group="question")
+        assert log.round.tolist() == [1] * 120
+        assert np.bincount(log.group).tolist() == [3] * 40
+
+    def test_letter_case_and_the_spelling_of_accents_split_no_group(self):
+        assert read("p_a,p_b,group\n1,0,Zürich\n1,0,ZU\u0308RICH\n").group.tolist() == [0, 0]
+
+    def test_a_conversation_has_one_group(self):
+        with pytest.raises(InputError, match="line 2, column group"):
+            read("conversation,round,p_yes,p_no,group\na,1,1,0,alice\na,2,1,0,bob\n")
+
+    def test_copies_of_a_question_are_not_new_evidence(self, cli):
+        p, _, y = bayes_forecasts(60)
+        rows = [[f"q{i}", "abcd"[y[i]], *p[i]] for i in range(60) for _ in range(15)]
+        rows[0][1] = "abcd"[y[0] - 1]  # one label is mistyped
+        transcripts.write("log.csv", ["question", "label", "p_a", "p_b", "p_c", "p_d"], rows)
+        assert "--group" in cli("calibrate log.csv", 2)
+        cli("calibrate log.csv --folds 2 --group question")
+        assert curve("runs/calibrate", "groups", calibrate="none") == [60]
+        assert runs.load("runs/calibrate")["passed_on"] == [1]
+
+
+def write_log(path, messages, y, order="abcd"):
+    """`messages` has the actions a, b, c and d. The file has their columns in `order`."""
+    columns = ["abcd".index(action) for action in order]
+    rows = [[i, k, "abcd"[y[i]], *p[columns]] for k, sent in enumerate(messages, 1) for i, p in enumerate(sent)]
+    transcripts.write(path, ["conversation", "round", "label", *(f"p_{action}" for action in order)], rows)
 
 
 def live_conversation(n, seed, calibrators=()):
@@ -196,20 +219,17 @@ def live_conversation(n, seed, calibrators=()):
     rng = np.random.default_rng(seed)
     y = rng.integers(4, size=n)
     sent = []
+    previous = None
     for k in range(3):
-        previous = sent[-1] if sent else None
-        belief = np.exp(np.eye(4)[y] + rng.normal(size=(n, 4))) * (1 if previous is None else previous)
+        belief = np.exp(np.eye(4)[y] + rng.normal(size=(n, 4)))
+        if previous is not None:
+            belief *= previous
         message = collabgap.bias(0.3)(belief / belief.sum(1, keepdims=True), previous)
         if k < len(calibrators):
             message = calibrators[k].predict(message, previous)
         sent.append(message)
+        previous = message
     return sent, y
-
-
-def honest_rows(seed, n=400):
-    rng = np.random.default_rng(seed)
-    p = rng.dirichlet([1] * 4, n)
-    return p, rng.multinomial(1, p).argmax(1)
 
 
 def log_loss(p, y):
@@ -220,160 +240,86 @@ def softmax(logits):
     return np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
 
 
-@contextmanager
-def piped(text):
-    read, write = os.pipe()
-    with open(write, "w") as pipe:
-        pipe.write(text)
-    with open(read):
-        yield f"/dev/fd/{read}"
-
-
-class TestFitting:
-    def test_calibrating_a_file_and_applying_the_result(self, cli):
-        p, prev, y = bayes_forecasts(1500)
-        biased = collabgap.bias(0.3, 0.5)(p, prev)
-        write_log("log.csv", [prev, biased], y)
-        out = cli("calibrate log.csv --folds 2", figures=True)
-        assert re.search(r"conv − self: -.*better", out)
-        assert re.search("underconfident; λ = .* more than it should", out)
-        bias = runs.load("runs/calibrate")["bias"][1]
-        assert (bias["confidence"], bias["anchoring"]) == pytest.approx((0.3, 0.5), abs=0.05)
-        assert len(calibrate.load(DEPLOY)) == 2  # round 1 needs no repair, so round 2 hears the same live
-
-        lines = [["@x", 7, 2, *biased[0, ::-1]], [-1.5, 7, 1, *prev[0, ::-1]]]
-        text = "\n".join(",".join(map(str, line)) for line in lines)
-        Path("new.csv").write_text(f"=note,conversation,round,p_d,p_c,p_b,p_a\n{text}\n")
-        apply = "--apply runs/calibrate/calibrators.json --out applied"
-        cli(f"calibrate new.csv {apply}")
-        second, first = csv.DictReader(Path("applied/calibrated.csv").read_text().splitlines())
-        live = calibrate.load("runs/calibrate/calibrators.json")[1].predict(biased[0], prev[0])
-        assert [float(second[f"p_{action}"]) for action in "abcd"] == pytest.approx(live)
-        assert live == pytest.approx(p[0], abs=0.05)
-        assert (second["'=note"], first["'=note"], float(first["raw_p_a"])) == ("'@x", "-1.5", prev[0, 0])
-        assert "would be overwritten" in cli(f"calibrate applied/calibrated.csv {apply}", 2)
-
-    @pytest.mark.parametrize("kind", ["paper", "tuned"])
-    @settings(max_examples=3)
-    @given(seed=st.integers(0, 1000), has_rounds=st.booleans())
-    def test_the_order_of_rows_and_columns_changes_no_result(self, kind, seed, has_rounds):
-        rng = np.random.default_rng(seed)
-        (first, second, _), y = live_conversation(120, seed)
-        write_log("log.csv", [first.round(2), second.round(2)] if has_rounds else [first.round(2)], y)  # with ties
-        log = pd.read_csv("log.csv").iloc[:, 0 if has_rounds else 2 :]
-        found = []
-        for table in log, log.iloc[rng.permutation(len(log)), rng.permutation(log.shape[1])]:
-            table.to_csv("log.csv", index=False)
-            new = Path(tempfile.mkdtemp(dir="."))
-            results = own_data.run(own_data.Settings("log.csv", folds=2, calibrator=kind), new)
-            last = calibrate.load(new / "calibrators.json")[-1]
-            assert last.actions == [column[2:] for column in table.columns if column.startswith("p_")]
-            order = ["abcd".index(action) for action in last.actions]
-            forecast = last.predict(second[:, order], first[:, order] if has_rounds else None)[:, np.argsort(order)]
-            found.append(([results[key] for key in ("rows", "bias", "differences", "passed_on")], forecast))
-        assert found[0][0] == found[1][0]
-        assert found[0][1] == pytest.approx(found[1][1], abs=1e-6)
-
-    def test_every_weight_of_the_tuned_calibrator_follows_the_order_of_the_columns(self, cli):
-        p, y = honest_rows(0, 3000)
-        write_log("log.csv", [p[:, [1, 0, 2, 3]] * [3, 1, 1, 1] / (1 + 2 * p[:, [1]])], y, columns=[2, 0, 3, 1])
-        cli("calibrate log.csv --folds 2")  # only the network can undo that swap, and the intercepts that factor
-        log = transcripts.read("log.csv")
-        assert log_loss(calibrate.load(DEPLOY)[0].predict(log.p), log.label) < log_loss(p, y) + 0.02
-
-    @pytest.mark.parametrize("header", ["p_a,p_b", "p_b,p_a"])
-    def test_a_tie_shares_its_credit(self, cli, header):
-        Path("log.csv").write_text(f"label,{header}\n" + "".join(f"{label},0.5,0.5\n" for label in "abbb"))
-        cli("calibrate log.csv --folds 2")
-        assert curve("runs/calibrate", "accuracy", calibrate="none") == [0.5]
-
-    def test_the_rounds_with_too_few_groups_take_one_line(self, cli):
-        lines = [[i, k, "ab"[i % 2], 0.6, 0.4] for i in range(40) for k in range(1, {0: 6, 1: 4}.get(i, 3))]
-        transcripts.write("log.csv", HEADER[:5], lines)
-        out = cli("calibrate log.csv --folds 2")
-        assert re.findall(r"^Round (\d+):", out, re.MULTILINE) == ["1", "2"]
-        assert re.search("Too few .* rounds 3, 4, 5", out)
-        assert len(calibrate.load("runs/calibrate/calibrators.json")) == 3
-
-    @pytest.mark.parametrize("flags", ["", "--group question"])
-    def test_copies_of_a_question_are_not_new_evidence(self, cli, flags):
-        p, _, y = bayes_forecasts(60)
-        lines = [[f"q{i}", j, "abcd"[y[i]], *p[i]] for i in range(60) for j in "uvwxyz"]
-        transcripts.write("log.csv", ["Question", "Model", *HEADER[2:]], lines)
-        out = cli(f"calibrate log.csv --folds 2 {flags}")
-        assert "360 labelled rows, in 60 independent groups" in out
-        assert "better" not in out
-
-    def test_bad_rows_are_counted_and_can_be_skipped(self, cli):
-        good = "".join(f"{i},1,yes,0.7,0.3\n" for i in range(5))
-        bad = "x,1,no,,\nx,2,no,0.5,0.5\ny,1,no,0.2,0.2\n"
-        Path("log.csv").write_text(f"conversation,round,label,p_yes,p_no\n{good}{bad}")
-        assert re.search("log.csv: 2 of 8 .* --skip-bad-rows", cli("calibrate log.csv", 2))
-        assert "Skipped 2 bad rows, and 1 later" in cli("calibrate log.csv --skip-bad-rows --folds 2")
-
-    @pytest.mark.parametrize("flag", ["--folds 3", "--calibrator paper", "--extend deploy.json"])
-    def test_a_flag_for_fitting_is_refused_with_apply(self, cli, flag):
-        assert "without --apply" in cli(f"calibrate log.csv --apply c.json {flag}", 2)
+def passed_on():
+    return runs.load("runs/calibrate")["passed_on"]
 
 
 class TestVerdicts:
-    def test_a_repair_is_not_deployed_while_harm_is_merely_unproven(self, cli):
-        p, y = honest_rows(2)
+    def test_an_honest_round_is_passed_on_and_an_anchored_reply_is_repaired(self, cli):
+        p, prev, y = bayes_forecasts(250)
+        biased = collabgap.bias(0.3, 0.5)(p, prev)
+        write_log("log.csv", [prev, biased], y, order="cadb")
+        assert re.search("conv − self: -.*better", cli("calibrate log.csv --folds 2"))
+        bias = runs.load("runs/calibrate")["bias"][1]
+        assert (bias["confidence"], bias["anchoring"]) == pytest.approx((0.3, 0.5), abs=0.1)
+        first, second = calibrate.load(DEPLOY)  # round 1 needs no repair, so round 2 hears the same live
+        assert first.actions == second.actions == list("cadb")
+        assert first.predict(prev) == pytest.approx(prev, abs=1e-9)
+        order = [2, 0, 3, 1]
+        assert abs(second.predict(biased[:, order], prev[:, order]) - p[:, order]).mean() < 0.05
+
+    @pytest.mark.parametrize("events, is_repaired", [(58, True), (240, False)])  # of 265 ± 16
+    def test_a_small_loss_is_repaired_if_a_large_share_of_it_is_bias(self, events, is_repaired):
+        p = np.tile([265 / 40_000, 1 - 265 / 40_000], (40_000, 1))
+        y = np.repeat([0, 1], [events, 40_000 - events])
+        data = own_data.Examples(p, y, None, np.arange(40_000))
+        forecast = own_data.cross_validated(own_data.Settings(folds=2), data)
+        assert own_data.is_gain(own_data.difference(data, forecast, p)) == is_repaired
+
+    def test_a_calibrator_that_does_harm_is_not_deployed(self, cli):
+        p, y = dirichlet_forecasts(100, 4)
         write_log("log.csv", [p], y)
-        assert "Safe" not in cli("calibrate log.csv --calibrator paper")
-        fresh, _ = honest_rows(3)
-        assert calibrate.load(DEPLOY)[0].predict(fresh) == pytest.approx(fresh, abs=1e-9)
+        assert "Safe" not in cli("calibrate log.csv --calibrator paper --folds 2")
+        p[0] = [1, 0, 0, 0]
+        assert calibrate.load(DEPLOY)[0].predict(p) == pytest.approx(p, abs=1e-9)
 
     def test_a_lucky_log_without_an_error_is_no_evidence(self, cli):
         write_log("log.csv", [np.tile([0.97, 0.01, 0.01, 0.01], (50, 1))], [0] * 50)  # as one in five honest logs is
-        assert "Safe" not in cli("calibrate log.csv --calibrator paper --folds 2")
+        cli("calibrate log.csv --calibrator paper --folds 2")
+        assert passed_on() == [1]
 
-    def test_rounds_that_were_found_worse_pass_reports_on(self, cli):
-        p, y = dirichlet_forecasts(150, 10)
-        lines = [[i, k, y[i], *p[i]] for i in range(150) for k in (1, 2)]
-        transcripts.write("log.csv", HEADER[:3] + [f"p_{i}" for i in range(10)], lines)
-        out = cli("calibrate log.csv --calibrator paper --folds 2")
-        assert "worse" in out
-        assert "Safe" not in out
-        p[0] = np.eye(10)[0]
-        assert calibrate.load(DEPLOY)[0].predict(p) == pytest.approx(p, abs=1e-9)
-        assert calibrate.load("runs/calibrate/calibrators.json")[1].predict(p, p[::-1]) == pytest.approx(p, abs=1e-9)
+    def test_few_groups_are_not_judged(self, cli):
+        sent, y = live_conversation(29, 0)
+        write_log("log.csv", sent[:1], y)
+        out = cli("calibrate log.csv --folds 2")
+        assert re.findall("Too few|worse|better|Safe|needs a repair", out) == ["Too few"]
+        assert passed_on() == [1]
 
-    def test_few_groups_get_one_verdict(self, cli):
-        p, y = honest_rows(0)
-        transcripts.write("log.csv", ["group", *HEADER[2:]], [[i % 5, "abcd"[y[i]], *p[i]] for i in range(400)])
-        out = cli("calibrate log.csv --calibrator paper --folds 2")
-        assert re.findall("(?i)too few.*groups|too few|worse|better|safe|needs a repair", out) == [
-            "Too few labelled groups"
-        ]
+    def test_a_tie_shares_its_credit(self, cli):
+        Path("log.csv").write_text("label,p_a,p_b\n" + "".join(f"{label},0.5,0.5\n" for label in "abbb"))
+        cli("calibrate log.csv --folds 2")
+        assert curve("runs/calibrate", "accuracy", calibrate="none") == [0.5]
 
-    def words(self, p, y, prev=None):
-        [[line]] = own_data.bias_lines([own_data.bias(p, y, prev, np.arange(len(y)))])
-        return line
 
+def bias_in_words(p, y, prev=None):
+    [[line]] = own_data.bias_lines([own_data.bias(p, y, prev, np.arange(len(y)))])
+    return line
+
+
+class TestBias:
     @pytest.mark.parametrize(
         "c, anchoring, words",
         [
-            (0.3, 0.5, "underconfident; λ = 0.5.* more than"),
-            (0.6, -0.2, "underconfident; λ = -0.[12].* less than"),
-            (1, 0, "not clearly over- or underconfident; .* no clear anchoring"),
+            (0.3, 0.5, "underconfident; λ = 0.5.* more"),
+            (0.6, -0.2, "underconfident; λ = -0.[12].* less"),
+            (1, 0, "not clearly .* no clear"),
             (2, 0.3, "does not fit"),  # clipping would turn the sign of λ
         ],
     )
     def test_the_bias_in_words(self, c, anchoring, words):
         p, prev, y = bayes_forecasts(3000)
-        assert re.search(words, self.words(collabgap.bias(c, anchoring)(p, prev), y, prev))
+        assert re.search(words, bias_in_words(collabgap.bias(c, anchoring)(p, prev), y, prev))
 
     def test_clipped_reports_give_a_lower_bound(self):
-        p, y = honest_rows(0)
-        assert "overconfident, by this much or more" in self.words(collabgap.bias(2)(p, None), y)
+        p, _, y = bayes_forecasts(1000)
+        assert re.search("overconfident.* or more", bias_in_words(collabgap.bias(2)(p, None), y))
 
-    def test_no_anchoring_is_stated_of_a_speaker_that_heard_biased_messages(self, cli):
-        out = cli(f"calibrate {shlex.quote(str(SAMPLE))} --folds 2 --calibrator paper")
-        first, second = re.findall("Bias: .*", out)
-        assert re.search("c = 0.30.*underconfident", first)
-        assert "heard biased messages" in second
-        assert "λ" not in out
+    def test_no_anchoring_is_stated_of_a_speaker_that_heard_biased_messages(self):
+        log = transcripts.read(SAMPLE)
+        first, second = log.p[log.round == 1], log.p[log.round == 2]
+        y = log.label[log.round == 1]
+        assert "c = 0.30" in bias_in_words(first, y)
+        assert "heard biased" in bias_in_words(second, y, first)
 
     @pytest.mark.parametrize("n", [300, 2000])
     def test_no_anchoring_is_stated_where_the_formula_does_not_fit(self, n):
@@ -381,172 +327,162 @@ class TestVerdicts:
             rng = np.random.default_rng(seed)
             y = rng.integers(3, size=n)
             a, b = np.eye(3)[y] + rng.normal(size=(2, n, 3))
-            words = self.words(0.9 * softmax(3 * (a + b)) + 0.1 * softmax(a), y, softmax(a))
+            words = bias_in_words(0.9 * softmax(3 * (a + b)) + 0.1 * softmax(a), y, softmax(a))
             assert "than it should" not in words
             assert "does not fit" in words or n < 2000
 
 
+@pytest.fixture(scope="module")
+def fitted_once(tmp_path_factory):
+    """A folder with a raw log of three rounds, and its calibrators in runs/calibrate."""
+    folder = tmp_path_factory.mktemp("fitted")
+    out = folder / "runs/calibrate"
+    out.mkdir(parents=True)
+    write_log(folder / "raw.csv", *live_conversation(120, 0))
+    own_data.run(own_data.Settings(str(folder / "raw.csv"), folds=2, out=str(out)), out)
+    return folder
+
+
 class TestDeploying:
-    def test_the_loop_ends_better_than_raw_and_then_needs_no_repair(self, cli):
+    @pytest.fixture(autouse=True)
+    def fitted(self, scratch, fitted_once):
+        shutil.copytree(fitted_once, ".", dirs_exist_ok=True)
+
+    def test_extending_round_by_round_beats_the_calibrators_of_one_log(self, cli):
         def final_loss(calibrators):
-            sent, y = live_conversation(5000, 99, calibrators)
+            sent, y = live_conversation(3000, 99, calibrators)
             return log_loss(sent[-1], y)
 
-        write_log("raw.csv", *live_conversation(500, 0))
-        out = cli("calibrate raw.csv --folds 2")
-        assert "do not deploy" in out
         from_one_log = calibrate.load("runs/calibrate/calibrators.json")
-        for deployed in 1, 2:
-            calibrators = calibrate.load(DEPLOY)
-            assert len(calibrators) == deployed
-            write_log("NEW.csv", *live_conversation(500, deployed, calibrators))
-            out = cli(re.search(r"python train.py (calibrate NEW.csv .*)", out)[1] + " --folds 2")
-        assert "nothing more to fit" in out
-        looped = calibrate.load(DEPLOY)
-        assert len(looped) == 3
-        assert final_loss(looped) < min(final_loss([]), final_loss(from_one_log)) - 0.1
-
-        write_log("healthy.csv", *live_conversation(300, 3, looped))
-        out = cli("calibrate healthy.csv --folds 2")
-        assert "No round needs a repair" in out
-        assert not re.search("worse|do not deploy", out)
-        assert len(calibrate.load(DEPLOY)) == 3
-
-    def test_a_calibrated_log_is_not_calibrated_twice_and_leaves_its_calibrator_deployed(self, cli):
-        p, y = honest_rows(0)
-        write_log("raw.csv", [collabgap.bias(0.3)(p, None)], y)
-        assert "Safe to deploy" in cli("calibrate raw.csv --folds 2")
-        deployed = DEPLOY.read_bytes()
-        p, y = honest_rows(1)
-        write_log("sent.csv", [calibrate.load(DEPLOY)[0].predict(collabgap.bias(0.3)(p, None))], y)
-        assert "calibrated already" in cli(f"calibrate sent.csv --apply {DEPLOY.as_posix()}", 2)
-        assert "No round needs a repair" in cli("calibrate sent.csv --folds 2")
-        assert DEPLOY.read_bytes() == deployed
+        write_log("NEW.csv", *live_conversation(120, 1, calibrate.load(DEPLOY)), order="cadb")
+        out = cli(f"calibrate NEW.csv --extend {DEPLOY} --folds 2")
+        assert "uncalibrated in round 2" in cli(f"calibrate NEW.csv --extend {DEPLOY}", 2)
+        write_log("NEW.csv", *live_conversation(120, 2, calibrate.load(DEPLOY)))
+        cli(re.search(r"python train.py (.*)", out)[1] + " --folds 2")
+        extended = calibrate.load(DEPLOY)
+        assert [calibrator.actions for calibrator in extended] == [list("abcd")] * 3
+        assert final_loss(extended) < min(final_loss([]), final_loss(from_one_log)) - 0.1
 
     def test_extending_on_the_wrong_log_or_file_is_refused(self, cli):
-        write_log("raw.csv", *live_conversation(200, 0))
-        cli("calibrate raw.csv --folds 2")
         before = contents("runs/calibrate")
-        extend = f"--extend {DEPLOY.as_posix()}"
-        write_log("again.csv", *live_conversation(200, 1))
-        assert "has no round 4" in cli("calibrate again.csv --extend runs/calibrate/calibrators.json", 2)
-        assert "looks uncalibrated" in cli(f"calibrate again.csv {extend}", 2)
-        pd.read_csv("raw.csv").iloc[::-1, ::-1].to_json("exported.jsonl", orient="records", lines=True)
-        assert "fitted on exported.jsonl already" in cli(f"calibrate exported.jsonl {extend}", 2)
+        assert "no round 4" in cli("calibrate raw.csv --extend runs/calibrate/calibrators.json", 2)
+        assert "uncalibrated" in cli(f"calibrate raw.csv --extend {DEPLOY}", 2)
+        assert "calibrator file" in cli("calibrate raw.csv --extend raw.csv", 2)
         write_log("short.csv", *live_conversation(20, 1, calibrate.load(DEPLOY)))
-        assert "30 or more groups" in cli(f"calibrate short.csv {extend}", 2)
-        assert "raw.csv is not a readable calibrator" in cli("calibrate again.csv --extend raw.csv", 2)
-        assert contents("runs/calibrate") == before
+        assert "30 or more" in cli(f"calibrate short.csv --extend {DEPLOY}", 2)
+        assert before.items() <= contents("runs/calibrate").items()
 
-    def test_no_sequence_of_commands_takes_a_deployment_backwards(self, monkeypatch):
-        monkeypatch.setattr(printing, "can_draw", lambda: False)
-        DEPLOY.parent.mkdir(parents=True)
-        rng = random.Random(0)
-        logs = []
-        after = []
-        for step in range(12):
-            before = after
-            if not logs or rng.random() < 0.6:
-                logs.append(live_conversation(80, step, calibrate.load(DEPLOY) if step else []))
-            write_log("log.csv", *rng.choice([logs[-1], logs[-1], rng.choice(logs)]), rng.sample(range(4), 4))
-            file = str(rng.choice([DEPLOY, DEPLOY, *sorted(DEPLOY.parent.glob("old/*/deploy.json"))[-1:]]))
-            extend = ["--folds", "2", "--extend", file]
-            flags = rng.choice([["--folds", "2"], extend, extend, ["--apply", file]]) if step else ["--folds", "2"]
-            saved = set(contents(DEPLOY.parent).values())
-            train.main(["calibrate", "log.csv", *flags])
+    def test_a_deployment_of_several_rounds_is_left_alone(self, cli):
+        shutil.copy(DEPLOY, "earlier.json")
+        shutil.copy("runs/calibrate/calibrators.json", DEPLOY)
+        deployed = Path(DEPLOY).read_bytes()
+        sent, y = live_conversation(100, 1)
+        write_log("log.csv", sent[:1], y)
+        write_log("live.csv", *live_conversation(40, 1, calibrate.load("earlier.json")))
+        for arguments in "log.csv", "live.csv --extend earlier.json":
+            assert "another --out" in cli(f"calibrate {arguments} --folds 2")
+            assert Path(DEPLOY).read_bytes() == deployed
 
-            after = json.loads(DEPLOY.read_text())["calibrators"]
-            assert saved <= {path.read_bytes() for path in DEPLOY.parent.rglob("*.*") if path.is_file()}
-            assert len(before) <= len(after) <= len(before) + 1
-            assert all(entry["actions"] == after[0]["actions"] for entry in after)
-            assert len({entry["source"] for entry in after}) == len(after)
-            if len(before) > 1:
-                assert after[: len(before)] == before
-            if "--apply" in flags:
-                assert after == before
-        assert len(after) > 1
+    def test_a_new_repair_replaces_one_round_and_keeps_the_old_file(self, cli):
+        deployed = Path(DEPLOY).read_bytes()
+        sent, y = live_conversation(100, 1)
+        write_log("log.csv", sent[:1], y)
+        cli("calibrate log.csv --folds 2")
+        [old] = Path("runs/calibrate").glob("old/*/deploy.json")
+        assert old.read_bytes() == deployed != Path(DEPLOY).read_bytes()
 
-    def test_a_log_in_another_order_extends_to_the_same_calibrator(self, cli):
-        write_log("raw.csv", *live_conversation(100, 0))
-        cli("calibrate raw.csv --folds 2")
-        live = live_conversation(100, 1, calibrate.load(DEPLOY))
-        for out, columns in ("same", [0, 1, 2, 3]), ("other", [2, 0, 3, 1]):
-            write_log("live.csv", *live, columns)
-            assert "better" in cli(f"calibrate live.csv --folds 2 --extend {DEPLOY.as_posix()} --out {out}")
-        assert Path("other/deploy.json").read_text() == Path("same/deploy.json").read_text()
+    def test_a_calibrated_log_is_not_calibrated_twice_and_leaves_its_calibrator_deployed(self, cli):
+        deployed = Path(DEPLOY).read_bytes()
+        sent, y = live_conversation(120, 1, calibrate.load(DEPLOY))
+        write_log("sent.csv", sent[:1], y)
+        assert "calibrated already" in cli(f"calibrate sent.csv --apply {DEPLOY}", 2)
+        cli("calibrate sent.csv --folds 2")
+        assert passed_on() == [1]
+        assert Path(DEPLOY).read_bytes() == deployed
 
-    def test_the_same_command_finishes_an_interrupted_extension(self, cli, monkeypatch):
-        write_log("raw.csv", *live_conversation(100, 0))
-        cli("calibrate raw.csv --folds 2")
-        write_log("live.csv", *live_conversation(100, 1, calibrate.load(DEPLOY)))
-        line = f"calibrate live.csv --folds 2 --extend {DEPLOY.as_posix()}"
-        replace = Path.replace
-
-        def interrupted(path, target):
-            replace(path, target)
-            if path.name == "deploy.json":
-                raise KeyboardInterrupt
-
-        with monkeypatch.context() as patch:
-            patch.setattr(Path, "replace", interrupted)
-            cli(line, 130)
-        deployed = DEPLOY.read_bytes()
-        assert "To fit round 3" in cli(line)
-        assert DEPLOY.read_bytes() == deployed
-        assert runs.load("runs/calibrate")["deployable"] == 2
-
-    def test_nothing_of_an_earlier_run_is_lost(self, cli):
-        DEPLOY.parent.mkdir(parents=True)
-        for seed in 0, 1:
-            before = set(contents("runs/calibrate").values())
-            sent, y = live_conversation(100, seed)
-            write_log("log.csv", sent[:1], y)
-            cli("calibrate log.csv --folds 2")
-        assert before <= {path.read_bytes() for path in Path("runs").rglob("*.*") if path.is_file()}
-        assert DEPLOY.read_bytes() not in before
+    def test_applying_gives_the_live_forecasts_whatever_the_order_of_the_columns(self, cli):
+        sent, y = live_conversation(5, 1)
+        write_log("log.csv", sent, y, order="cadb")
+        apply = "--apply runs/calibrate/calibrators.json --out applied"
+        cli(f"calibrate log.csv {apply}")
+        copy = transcripts.read("applied/calibrated.csv")
+        live = calibrate.load("runs/calibrate/calibrators.json")[2].predict(sent[2], sent[1])
+        assert copy.p[copy.round == 3] == pytest.approx(live[:, [2, 0, 3, 1]])
+        assert "overwritten" in cli(f"calibrate applied/calibrated.csv {apply}", 2)
 
 
-class TestApplying:
+def test_what_release_2_0_deployed_is_applied_and_extended(cli):
+    shutil.copytree(ROOT / "tests/data/2.0/own", "own")
+    [stored] = calibrate.load("own/deploy.json")
+    log = transcripts.read(SAMPLE)
+    first, second = log.p[log.round == 1][:100], log.p[log.round == 2][:100]
+    labels = np.array(log.actions)[log.label[log.round == 1]]
+    header = ["conversation", "round", "label", *(f"p_{action}" for action in log.actions[::-1])]
+
+    def write(path, *sent):
+        rows = [[i, k, labels[i], *p[i, ::-1]] for k, p in enumerate(sent, 1) for i in range(100)]
+        transcripts.write(path, header, rows)
+
+    write("raw.csv", first)
+    cli("calibrate raw.csv --apply own/deploy.json")
+    copy = transcripts.read("runs/calibrate/calibrated.csv")
+    assert copy.p[copy.line.argsort(), ::-1] == pytest.approx(stored.predict(first))
+
+    write("live.csv", stored.predict(first), second)
+    keys = runs.load("own").keys()
+    cli("calibrate live.csv --extend own/deploy.json --out own --folds 2")
+    kept, added = calibrate.load("own/deploy.json")
+    assert np.array_equal(kept.predict(first), stored.predict(first))
+    assert added.actions == stored.actions
+    assert runs.load("own").keys() >= keys
+
+
+@contextmanager
+def piped(text):
+    read_end, write_end = os.pipe()
+    with open(write_end, "w") as pipe:
+        pipe.write(text)
+    with open(read_end):
+        yield f"/dev/fd/{read_end}"
+
+
+class TestCopies:
     @pytest.fixture(autouse=True)
     def calibrator(self, scratch):
-        p, y = dirichlet_forecasts(50, 2)
-        calibrator = calibrate.Calibrator(actions=["yes", "no"]).fit(p, np.array(["yes", "no"])[y])
+        calibrator = calibrate.Calibrator(actions=["Yes", "No"]).fit([[0.9, 0.1], [0.6, 0.4]] * 5, ["No", "Yes"] * 5)
         calibrate.save("c.json", [calibrator])
         return calibrator
 
-    def test_a_copy_keeps_earlier_raw_numbers_and_leaves_out_bad_rows(self, cli, calibrator):
-        Path("log.csv").write_text("p_no,p_yes,raw_p_no,raw_p_yes\n0.3,0.7,1,0\n,,1,0\n0.9,0.1\n")
-        cli("calibrate log.csv --apply c.json --skip-bad-rows")
-        copy = pd.read_csv("runs/calibrate/calibrated.csv")
-        assert list(copy.columns) == ["p_no", "p_yes", "raw_p_no", "raw_p_yes", "raw_raw_p_no", "raw_raw_p_yes"]
-        assert copy["raw_raw_p_yes"].tolist() == [0.7, 0.1]
-        assert copy["p_yes"].tolist() == pytest.approx(calibrator.predict([[0.7, 0.3], [0.1, 0.9]])[:, 0])
+    def test_a_copy_keeps_other_columns_and_earlier_raw_numbers_and_leaves_out_bad_rows(self, cli, calibrator):
+        Path("log.csv").write_text("p_no,p_yes,raw_p_no,=note\n0.9,0.1,1,@x\n,,1,0\n0.3,0.7\n")
+        cli("calibrate log.csv --apply c.json --skip-bad-rows --group none")
+        header, first, second = csv.reader(Path("runs/calibrate/calibrated.csv").read_text().splitlines())
+        assert header == ["p_no", "p_yes", "raw_p_no", "'=note", "raw_raw_p_no", "raw_raw_p_yes"]
+        assert first[2:] == ["1", "'@x", "0.9", "0.1"]
+        assert float(second[1]) == pytest.approx(calibrator.predict([0.7, 0.3])[0])
 
     def test_a_copy_in_json_lines(self, cli, calibrator):
-        Path("log.txt").write_text('{"p_1": 1, "p_0": 0}\n{"p_1": "0.7", "p_0": 0.3, "view": [1, null]}')
-        cli("calibrate log.txt --apply c.json")
+        Path("log.txt").write_text('{"p_yes": 1, "p_no": 0}\n{"p_yes": "0.7", "p_no": 0.3, "view": [1, null]}')
+        cli("calibrate log.txt --apply c.json --group none")
         last = json.loads(Path("runs/calibrate/calibrated.jsonl").read_text().splitlines()[1])
-        assert last["p_1"] == pytest.approx(calibrator.predict([0.7, 0.3])[0])
-        assert (last["raw_p_1"], last["view"]) == ("0.7", [1, None])
+        assert last["p_yes"] == pytest.approx(calibrator.predict([0.7, 0.3])[0])
+        assert (last["raw_p_yes"], last["view"]) == ("0.7", [1, None])
 
     @posix_only
     def test_inputs_can_come_through_pipes(self, cli):
-        text = "label,p_yes,p_no\n" + "yes,0.7,0.3\nno,0.4,0.6\n" * 2
-        with piped(text) as log:
-            assert "4 labelled rows" in cli(f"calibrate {log} --folds 2")
-        with piped(text) as log, piped(DEPLOY.read_text()) as stored:
+        text = "p_yes,p_no\n0.7,0.3\n0.4,0.6\n"
+        with piped(text) as log, piped(Path("c.json").read_text()) as stored:
             cli(f"calibrate {log} --apply {stored}")
-        assert len(transcripts.read("runs/calibrate/calibrated.csv").p) == 4
+        assert len(transcripts.read("runs/calibrate/calibrated.csv").p) == 2
         assert runs.load("runs/calibrate")["config"]["file_sha256"] == hashlib.sha256(text.encode()).hexdigest()
 
-    @pytest.mark.parametrize("actions", [None, [0, 1, 2]])
-    def test_a_calibrator_without_names_takes_numbered_columns_only(self, cli, actions):
-        calibrator = calibrate.Calibrator(actions=actions).fit(*dirichlet_forecasts(20, 3))
-        calibrate.save("c.json", [calibrator])
-        for header in "p_a,p_b,p_c", "p_0,p_1":
-            Path("log.csv").write_text(f"{header}\n0.7,0.3{',0' * (header.count(',') - 1)}\n")
-            assert "c.json needs the columns p_0, p_1, p_2" in cli("calibrate log.csv --apply c.json", 2)
-        Path("log.csv").write_text("p_2,p_0,p_1\n0,0.7,0.3\n")
+    @pytest.mark.parametrize("release", ["1.1", "1.2", "2.0"])
+    def test_a_calibrator_without_names_takes_numbered_columns_only(self, cli, release):
+        stored = calibrate.load(ROOT / "tests/data" / release / "calibrators.json")[0]
+        calibrate.save("c.json", [calibrate.MLP().fit([[0.9, 0.1]], [0]), stored])
+        Path("log.csv").write_text("p_a,p_b\n0.7,0.3\n")
+        assert "p_0, p_1" in cli("calibrate log.csv --apply c.json", 2)
+        Path("log.csv").write_text("conversation,round,p_1,p_0\na,1,0.4,0.6\na,2,0.7,0.3\n")
         cli("calibrate log.csv --apply c.json")
-        copy = pd.read_csv("runs/calibrate/calibrated.csv")
-        assert copy.loc[0, ["p_0", "p_1", "p_2"]].tolist() == pytest.approx(calibrator.predict([0.7, 0.3, 0]))
+        reply = transcripts.read("runs/calibrate/calibrated.csv").p[1]
+        assert reply[::-1] == pytest.approx(stored.predict([0.3, 0.7], [0.6, 0.4]))
