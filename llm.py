@@ -5,9 +5,17 @@ neighbours, which are ours: llm_replies.py reads the replies, and llm_client.py 
 
     actions    the names of the possible answers. In the maze they are MOVES.
     view       what one agent knows of one world. In the maze it is a Situation.
+    received   the partner's latest message: a forecast, or under full its reply. None in round 1.
     forecast   (n, actions): a distribution over the actions. A row is NaN where no reply was readable.
-    protocol   what is sent on: action, prob (verbalized), sampled, full (the whole response), or solo (no partner)
     draw       any JSON value that tells apart independent replies to one prompt
+
+The protocol says what the model is asked for, and what its partner receives:
+
+    action     one move                       that move
+    prob       probabilities (verbalized)     those probabilities
+    sampled    one move, `samples` times      each move's frequency
+    full       its reasoning and one move     the whole response
+    solo       one move, seeing every cell    (there is no partner)
 """
 
 from __future__ import annotations
@@ -15,8 +23,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,8 +62,10 @@ TASK = {
 
 @dataclass(frozen=True)
 class Situation:
+    """One agent's view of one step in a maze."""
+
     grid: Sequence[str]  # rows of @ * . # ?
-    moves: Sequence[str]
+    moves: Sequence[str]  # so far
     draw: Any = 0
 
 
@@ -65,15 +74,18 @@ def prompt(situation: Situation, protocol: str, received: Any = None, digits: in
     _check_protocol(protocol)
     if not isinstance(situation, Situation):
         raise ChatError(f"the view {situation!r:.60} is no Situation: for a task of your own, give speaker() a prompt")
+    company = COMPANY
+    if protocol == "solo":
+        company = ""
     moves = Counter(situation.moves)
     return PROMPT.format(
-        company="" if protocol == "solo" else COMPANY,
+        company=company,
         grid="\n".join(" ".join(row) for row in situation.grid),  # spaces keep each cell its own token
         moves=", ".join(situation.moves) or "none",
         row=1 + moves["down"] - moves["up"],
         column=1 + moves["right"] - moves["left"],
         heard=_message_in_words(protocol, received, digits),
-        task=TASK.get(protocol, TASK["action"]),
+        task=TASK.get(protocol, TASK["action"]),  # sampled and solo ask for one move too
     )
 
 
@@ -81,12 +93,14 @@ _maze_prompt = prompt  # speaker() has an argument of the same name
 
 
 def _message_in_words(protocol: str, received: Any, digits: int) -> str:
+    """The prompt's line about the partner's message."""
     if received is None:
         return ""
     if protocol == "full":
         if not isinstance(received, str):
             raise ChatError(f"the message {received!r:.60} is no text: under 'full', pass the partner's reply")
-        return HEARD["full"].format("\n".join(f"> {line}" for line in received.splitlines()))
+        quoted = [f"> {line}" for line in received.splitlines()]
+        return HEARD["full"].format("\n".join(quoted))
     if protocol == "action" and isinstance(received, str) and received in MOVES:
         return HEARD["action"].format(received)
     p = np.asarray(received)
@@ -94,7 +108,8 @@ def _message_in_words(protocol: str, received: Any, digits: int) -> str:
         raise ChatError(f"the message {received!r:.60} is no forecast: give a number for each of {', '.join(MOVES)}")
     if protocol == "action":
         return HEARD["action"].format(MOVES[p.argmax()])
-    return HEARD["prob"].format(", ".join(f"{move}: {p[i]:.{digits}f}" for i, move in enumerate(MOVES)))
+    pairs = [f"{move}: {p[i]:.{digits}f}" for i, move in enumerate(MOVES)]
+    return HEARD["prob"].format(", ".join(pairs))
 
 
 # The speaker (§5.2)
@@ -118,64 +133,104 @@ def speaker(
     There, `received` is None in round 1, the partner's reply under "full", and otherwise a row of its forecast.
     """
     _check_speaker(protocol, samples, attempts, actions, prompt)
-    write = prompt or (lambda situation, received: _maze_prompt(situation, protocol, received, digits))
-    reader = read_probabilities if protocol == "prob" else read_move
-    schema = _schema(protocol, actions) if structured else None  # ours: the server holds its replies to JSON
-    samples = samples if protocol == "sampled" else 1
+    read_forecast = read_move
+    if protocol == "prob":
+        read_forecast = read_probabilities
+    if protocol != "sampled":
+        samples = 1
+    schema = None
+    if structured:  # ours: the server holds its replies to JSON
+        schema = _schema(protocol, actions)
+
+    def maze_prompt(situation: Situation, received: Any) -> str:
+        return _maze_prompt(situation, protocol, received, digits)
 
     def read(reply: str) -> tuple[list[float] | None, str]:
-        """The reply's forecast, and the text that a partner may hear."""
-        forecast = reader(reply, actions)
-        return None if forecast is None else forecast.tolist(), answer(reply)
+        """The reply's forecast, as a list for the cache, and the text that a partner may hear."""
+        forecast = read_forecast(reply, actions)
+        if forecast is None:
+            return None, answer(reply)
+        return forecast.tolist(), answer(reply)
+
+    def ask(call: _Call) -> tuple[list[float] | None, str | None]:
+        """Ask until a reply is readable, up to `attempts` times."""
+        return client._first_readable(call.prompt, [call.draw, round, call.sample], schema, attempts, read)
 
     def speak(views: Sequence[Any], received: Any) -> tuple[np.ndarray, Any]:
-        prompts = _prompts(write, views, received)  # for each conversation that is still going
-        # A prompt's samples go out together, so that a local server finds the prompt in its cache.
-        jobs = [(text, [draw, round, sample]) for text, draw in prompts.values() for sample in range(samples)]
-        replies = iter(client.map(lambda job: client._first_readable(job[0], job[1], schema, attempts, read), jobs))
+        calls = _calls(prompt or maze_prompt, views, received, samples)
+        replies = client.map(ask, calls)
+
+        readable: dict[int, list[list[float]]] = {call.world: [] for call in calls}
+        responses: list[str | None] = [None] * len(views)
+        for call, (p, text) in zip(calls, replies, strict=True):
+            if p is not None:
+                readable[call.world].append(p)
+                responses[call.world] = text
 
         forecast = np.full((len(views), len(actions)), np.nan)
-        responses: list[str | None] = [None] * len(views)
-        for i in prompts:
-            if readable := [(p, text) for p, text in islice(replies, samples) if p is not None]:
-                forecast[i] = np.mean([p for p, _ in readable], axis=0)  # sampled: each action's frequency
-                responses[i] = readable[0][1]
-            client.count("lost", int(np.isnan(forecast[i, 0])))
-        return forecast, responses if protocol == "full" else forecast
+        for world, forecasts in readable.items():
+            if forecasts:
+                forecast[world] = np.mean(forecasts, axis=0)  # sampled: the mean of one-hot moves is their frequency
+            if np.isnan(forecast[world]).any():
+                client.count("lost")
+
+        if protocol == "full":
+            return forecast, responses
+        return forecast, forecast
 
     return speak
 
 
 def rare_action_rule(p: np.ndarray, previous: Any = None) -> np.ndarray:
     """App. E.3's baseline: a forecast whose mode is up or left becomes (0.5, 0.5, 0, 0)."""
-    is_rare = p.argmax(1) >= MOVES.index("up")
+    mode = p.argmax(1)
+    is_rare = (mode == MOVES.index("up")) | (mode == MOVES.index("left"))
     return np.where(is_rare[:, None], [0.5, 0.5, 0, 0], p)
 
 
-def _prompts(write: Callable[[Any, Any], str], views: Sequence[Any], received: Any) -> dict[int, tuple[str, Any]]:
-    """Each conversation's prompt and draw, by its index. One whose last message was unreadable has ended."""
+# Ours: the calls of one round, and the checks
+
+
+class _Call(NamedTuple):
+    world: int  # its index among the views
+    prompt: str
+    draw: Any
+    sample: int
+
+
+def _calls(prompt: Callable[[Any, Any], str], views: Sequence[Any], received: Any, samples: int) -> list[_Call]:
+    """`samples` calls for each conversation that is still going. One whose last message is missing has ended."""
     if isinstance(views, str):
         raise ChatError(f"the views are the one string {views!r:.60}: give a list, with a view for each world")
     if received is not None and len(received) != len(views):
         raise ChatError(f"{len(views)} views came with {len(received)} messages: give one message for each view")
-    prompts = {}
+    calls = []
     repeats: Counter[str] = Counter()
-    for i, view in enumerate(views):
-        if received is not None and _is_lost(received[i]):
+    for world, view in enumerate(views):
+        if received is None:  # round 1
+            text = prompt(view, None)
+        elif _is_missing(received[world]):
             continue
-        text = write(view, None if received is None else received[i])
+        else:
+            text = prompt(view, received[world])
         if not isinstance(text, str):
             raise ChatError(f"prompt() returned {text!r:.60}: return the text to send")
-        # A Situation names its draw. Other views with equal prompts are numbered, so their replies are independent.
-        draw = view.draw if isinstance(view, Situation) else repeats[text]
+
+        draw: Any = repeats[text]  # equal prompts are numbered, so that their replies are independent
         repeats[text] += 1
-        prompts[i] = (text, draw)
-    return prompts
+        if isinstance(view, Situation):  # it names its own draw
+            draw = view.draw
+        # A prompt's samples go out together, so that a local server finds the prompt in its cache.
+        calls += [_Call(world, text, draw, sample) for sample in range(samples)]
+    return calls
 
 
-def _is_lost(message: Any) -> bool:
+def _is_missing(message: Any) -> bool:
     """No text, or a forecast of NaN."""
-    return message is None or (np.asarray(message).dtype.kind == "f" and bool(np.isnan(message).any()))
+    if message is None:
+        return True
+    p = np.asarray(message)
+    return p.dtype.kind == "f" and bool(np.isnan(p).any())
 
 
 def _check_protocol(protocol: str) -> None:
@@ -197,7 +252,9 @@ def _check_speaker(protocol: str, samples: int, attempts: int, actions: Sequence
 
 def _schema(protocol: str, actions: Sequence[str]) -> dict[str, Any]:
     """The JSON schema that holds a server to a readable reply."""
-    fields: dict[str, Any] = {"reasoning": {"type": "string"}} if protocol == "full" else {}
+    fields: dict[str, Any] = {}
+    if protocol == "full":
+        fields["reasoning"] = {"type": "string"}
     if protocol == "prob":
         fields |= {action: {"type": "number"} for action in actions}
     else:
