@@ -6,7 +6,6 @@ import hashlib
 import json
 import math
 import re
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -53,7 +52,8 @@ def results(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
         today["models"] = [
             {"protocol": protocol, "seed": seed, "file": str(models / model_name(config, seed, protocol, k))}
             for seed in seeds
-            for protocol in config["protocol"] * ("gpt" in config["model"])
+            for protocol in config["protocol"]
+            if "gpt" in config["model"]
             for k in range(1, config["rounds"] + 1)
         ]
         if config.pop("walker") == "coordinates":
@@ -87,34 +87,21 @@ def implied_settings(config: Config) -> Config:
 
 def model_name(config: Config, seed: int, protocol: str, k: int) -> str:
     """An old model's name is a hash of the settings that shaped it, without those that have their implied value."""
-    names = "n_train agents width layers heads steps batch rate optimizer"
-    names += " warm_up final_rate" * (config["optimizer"] == "adamw")
-    if "alphas" in config:
-        names += " alphas labels digits"
+    names = "n_train agents width layers heads steps batch rate optimizer size wall_density encoding favour_hard"
+    names += " max_gradient weight_decay position_rate"
+    if config["optimizer"] == "adamw":
+        names += " warm_up final_rate"
+    if config["favour_hard"]:
+        names += " easy_chance"
+    if config["encoding"] == "text":
+        names += " digits walker expansion embedding_scale"
     else:
-        names += " size wall_density encoding favour_hard max_gradient weight_decay position_rate"
-        names += " easy_chance" * config["favour_hard"]
-        names += " digits walker expansion embedding_scale" if config["encoding"] == "text" else " message_floor"
+        names += " message_floor"
     implied = implied_settings(config)
     settings = {name: config[name] for name in names.split() if config[name] != implied.get(name)}
-    settings |= {"task": "parity" if "alphas" in config else "maze", "seed": seed, "round": k}
+    settings |= {"task": "maze", "seed": seed, "round": k}
     settings["protocol"] = protocol if k > 1 else None
     return f"round{k}-{hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]}.npz"
-
-
-def stopped_run(config: Config, seed: int, protocol: str, paths: list[Path]) -> None:
-    """If an old run with these settings stopped within a round, give its files today's names, so that it goes on."""
-    if config.get("distances") or (config["favour_hard"] and protocol != "prob"):
-        return  # no old model has the distances, and old action agents were trained unfairly
-    config = config | {"walker": "symbol"}
-    old = [path.with_name(model_name(config, seed, protocol, k)) for k, path in enumerate(paths, 1)]
-    for k, path in enumerate(paths):
-        checkpoint = old[k].with_suffix(".partial.npz")
-        if checkpoint.exists() and not path.exists() and all(finished.exists() for finished in old[:k]):
-            for finished, renamed in zip(old[:k], paths, strict=False):
-                if not renamed.exists():
-                    shutil.copy(finished, renamed)
-            checkpoint.replace(path.with_suffix(".partial.npz"))
 
 
 def text_with_coordinates(view: np.ndarray, message: np.ndarray | None, digits: int) -> np.ndarray:
