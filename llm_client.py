@@ -3,12 +3,13 @@
     call     one prompt with one draw. It may take several requests, and its reply is paid for once.
     draw     any JSON value that tells apart independent replies to one prompt
     probe    a tiny request with the same settings, which shows whether the server works
+    trouble  a 429, 502, 503 or 504, or a lost connection. All workers wait, and after two minutes the run stops.
 
 A call goes down through three layers:
 
     Client        looks it up in the cache, counts it, and runs many at a time
     _Server       retries it. If a probe succeeds, only this call is given up. If that fails too, the run stops.
-    _Connection   sends one request, at a _Pace that keeps under the server's rate limit
+    _Connection   sends one request, at a _Pace that all workers share, and waits while the server is in trouble
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ _Request = dict[str, Any]
 
 _LONGEST_WAIT = 120  # seconds. A limit per minute has lifted by then.
 _TICK = 0.2  # seconds. On Windows, Ctrl-C is only noticed between waits.
+_POLL = 0.01  # seconds between a worker's checks for its turn
 _ALL_REJECTED = "the server rejects every prompt ({}): put that right, and run again to go on from here"
 _BAD_PROMPT = r"(?i)content.?(filter|policy|management)|flagged|moderation|invalid.prompt|context|too long"
 
@@ -125,7 +127,8 @@ class Client:
     def map(self, work: Callable[[Any], _T], jobs: Sequence[Any]) -> list[_T]:
         """work(job) on the workers. After an error or one Ctrl-C, the replies in flight are awaited and cached."""
         self._batch = _Batch()
-        stop = self._connection.stop = threading.Event()
+        stop = self._connection.stop
+        stop.clear()
         errors: list[BaseException] = []  # the first is the cause, and the others are its effects
 
         def run(job: Any) -> Any:
@@ -254,13 +257,14 @@ def resolve_url(base_url: str | None = None) -> str:
 
 _DEFAULTS = {"temperature": 1.0, "reasoning_effort": "low"}  # the user did not choose these, so they may be left out
 _BAD_REQUEST = (400, 422)
+_NO_ACCESS = (403, 404)
 
 
 class _Server:
-    """Gets the reply to one call. A status does not say whose fault a failure is, so a probe finds that out."""
+    """Gets the reply to one call. If it keeps failing, a probe shows whether other calls would fail too."""
 
     def __init__(self, connection: _Connection, cache: _Cache, settings: _Request, retries: int) -> None:
-        self._connection, self._cache, self._settings, self._retries = connection, cache, settings, retries
+        self._connection, self._cache, self._retries = connection, cache, retries
         # What a server takes depends on the other settings: reasoning rules out a temperature.
         self._endpoint = json.dumps([connection.url, settings], sort_keys=True)
         self.dropped = set(cache.get("dropped", self._endpoint))
@@ -280,13 +284,13 @@ class _Server:
                 response = self._connection.send(body | {"seed": int(key[:7], 16) + retry}, self.dropped)
             if response.reply:
                 return replace(response.reply, retries=retry)
-            if retry < last and not response.is_final:
-                is_outage = not 200 <= response.status < 500
-                self._connection.stop.wait(response.wait or _back_off(retry if is_outage else 0))
+            if retry < last:
+                self._connection.stop.wait(response.wait or _back_off(0))
             # Probe before the last try. If nothing has worked yet, do so sooner: the settings may be wrong.
-            if retry == last - 1 or response.is_final or (retry and not self._connection.answered_at):
+            is_suspect = retry > 0 or response.status in _NO_ACCESS
+            if retry == last - 1 or (is_suspect and not self._connection.answered_at):
                 self._probe(body)
-        return Reply("", retries=retry, rejected=response.reason)
+        return Reply("", retries=last, rejected=response.reason)
 
     def _probe(self, body: _Request) -> None:
         """Stop the run unless the server answers a tiny prompt, in three tries."""
@@ -299,11 +303,11 @@ class _Server:
                 response = self._connection.send(probe, self.dropped)
                 if response.reply:
                     return
-                if response.status in _BAD_REQUEST and not self._connection.answered_at and not retry:
+                if response.status in _NO_ACCESS or retry == 2:
+                    raise self._connection.error(response, body)
+                if response.status in _BAD_REQUEST and retry == 0 and not self._connection.answered_at:
                     self._drop_refused_settings(probe)
-                self._connection.stop.wait(0 if response.is_final else response.wait or _back_off(retry))
-        advice = f"{self._advice(response)}, and run again to go on from here"
-        raise ChatError(f"{self._connection.url} fails ({response.reason}): {advice}")
+                self._connection.stop.wait(response.wait or _back_off(retry))
 
     def _drop_refused_settings(self, probe: _Request) -> None:
         """Servers word their refusals freely, so find by trial the fewest optional settings that must be left out."""
@@ -317,18 +321,6 @@ class _Server:
                 _log.warning("The server does not take %s. %s.", name, remedy)
                 self._cache.put("dropped", self._endpoint, name)
                 self.dropped.add(name)
-
-    def _advice(self, response: _Response) -> str:
-        settings = ", ".join(f"{name}={value}" for name, value in self._settings.items())
-        by_status = {
-            (_TIMED_OUT,): "lower workers (--workers) or raise timeout (--timeout)",
-            (200, 400, 413, 422): f"put that right, or check that the server takes {settings} and any JSON schema",
-            (401, 403): "check that OPENAI_API_KEY is set, and may use this model",
-            (402, 429): "check the account's quota, credit and limits",
-            (301, 302, 307, 308, 404, 405): f"no model {self._settings['model']!r} there: check it, and the /v1",
-        }
-        advice = next((by_status[codes] for codes in by_status if response.status in codes), "check that it is running")
-        return f"wait {response.wait:.0f} s" if response.wait > _LONGEST_WAIT else advice
 
 
 def _back_off(failures: int) -> float:
@@ -346,7 +338,7 @@ class _Response(NamedTuple):
     reason: str = ""  # what the server says about a failure
     reply: Reply | None = None
     wait: float = 0  # the seconds that the server asks to wait
-    is_final: bool = False  # waiting is of no use
+    is_fatal: bool = False  # no other request would succeed either
 
 
 class _Connection:
@@ -366,30 +358,71 @@ class _Connection:
                 self.session.headers[header] = value
         self.stop = threading.Event()  # ends every wait
         self.answered_at = 0.0  # when the latest reply came
-        self._limited_since = math.inf  # the first refusal since then
+        self._has_responded = False  # with any status, so the address is right
+        self._trouble_since = math.inf
         self._pace = _Pace()
 
     def send(self, body: _Request, without: set[str]) -> _Response:
-        """One request, sent again for as long as the server only limits the rate."""
+        """One request, sent again while the server is in trouble, and once after a timeout."""
         request = {name: value for name, value in body.items() if name not in without} | {"stream": False}
         if "max_tokens" in without:  # never dropped: OpenAI's reasoning models take it under another name
             request["max_completion_tokens"] = body["max_tokens"]
+        timeouts = 0
         while True:
             turn = self._wait_for_turn()
             self._count("sent")
             response = self._within_timeout(request)
-            is_limit = response.status == 429 or (response.status == 402 and response.wait > 0)
-            if not is_limit or response.is_final or time.monotonic() > self._limited_since + _LONGEST_WAIT:
+            if response.is_fatal:
+                raise self.error(response, body)
+            if response.status == _TIMED_OUT:
+                timeouts += 1
+                if timeouts == 2:  # a late reply is paid for, though it is not kept
+                    raise self.error(response, body)
+            elif self._is_trouble(response):
+                self._trouble_since = min(self._trouble_since, time.monotonic())
+                if time.monotonic() + response.wait > self._trouble_since + _LONGEST_WAIT:
+                    self._trouble_since = math.inf
+                    raise self.error(response, body)
+                self._pace.refused(turn, response)
+                self.stop.wait(response.wait or _back_off(0))
+            else:
+                self._trouble_since = math.inf
+                if response.reply:
+                    self.answered_at = time.monotonic()
+                    self._pace.answered()
                 return response
-            self._limited_since = min(self._limited_since, time.monotonic())
-            self._pace.refused(turn, response.wait, time.monotonic())
-            self.stop.wait(response.wait or _back_off(0))
+
+    def _is_trouble(self, response: _Response) -> bool:
+        """Whether the failure is the server's, and may pass. An address that has never responded is likely wrong."""
+        if response.status == _NO_RESPONSE:
+            return self._has_responded
+        if response.status == 402:  # OpenRouter asks for a wait while calls in flight hold too much credit
+            return response.wait > 0
+        return response.status in (429, 502, 503, 504)
+
+    def error(self, response: _Response, body: _Request) -> ChatError:
+        """The error that stops the run: the server's reason, and what to do."""
+        settings = ", ".join(f"{name}={body[name]}" for name in ("model", "max_tokens", *_DEFAULTS) if name in body)
+        advice = "check the address and that the server is running"
+        if response.wait > _LONGEST_WAIT:
+            advice = f"wait {response.wait:.0f} s"
+        elif response.status == _TIMED_OUT:
+            advice = "lower workers (--workers) or raise timeout (--timeout)"
+        elif response.status in (200, 400, 413, 422):
+            advice = f"put that right, or check that the server takes {settings} and any JSON schema"
+        elif response.status in (401, 403):
+            advice = "check that OPENAI_API_KEY is set, and may use this model"
+        elif response.status in (402, 429):
+            advice = "check the account's quota, credit and limits"
+        elif response.status in (301, 302, 307, 308, 404, 405):
+            advice = f"no model {body['model']!r} there: check it, and the /v1"
+        return ChatError(f"{self.url} fails ({response.reason}): {advice}, and run again to go on from here")
 
     def _wait_for_turn(self) -> int:
         while not self.stop.is_set():
-            if turn := self._pace.take_turn(time.monotonic()):
+            if turn := self._pace.take_turn():
                 return turn
-            self.stop.wait(0.01)
+            self.stop.wait(_POLL)
         raise ChatError("stopped")
 
     def _within_timeout(self, request: _Request) -> _Response:
@@ -401,13 +434,11 @@ class _Connection:
             try:
                 url, timeouts = f"{self.url}/chat/completions", (5, (self._workers + 1) * self._timeout)
                 raw = self.session.post(url, json=request, timeout=timeouts, allow_redirects=False)
+                self._has_responded = True
                 response, tokens = _parse(raw, request, self._key)
                 self._count("sent_tokens", tokens)
             except Exception as error:
                 response = _Response(_NO_RESPONSE, type(error).__name__)  # its text could quote the key
-            if response.reply:
-                self.answered_at, self._limited_since = time.monotonic(), math.inf
-                self._pace.answered()
             responses.put(response)
 
         threading.Thread(target=post, daemon=True).start()
@@ -421,8 +452,8 @@ class _Connection:
 class _Pace:
     """When the next request may go, for all workers together. Times are in seconds.
 
-    One refusal may be chance, so the next request goes at once. If that is refused too, the limit is real: all workers
-    pause, and the gap between requests widens. Each reply narrows it a little, so it settles near the server's limit.
+    One refusal may be chance, so the next request goes at once. If that is refused too, all workers pause.
+    A rate limit also widens the gap between requests. Each reply narrows it a little, so it settles near the limit.
     """
 
     def __init__(self) -> None:
@@ -434,12 +465,12 @@ class _Pace:
         self._refused_turns: set[int] = set()
         self._pauses = 0  # since the latest reply
 
-    def take_turn(self, now: float) -> int | None:
+    def take_turn(self) -> int | None:
         """The number of a request that may go now, counting from 1, or None if it is too early."""
         with self._lock:
-            if now < max(self._next_at, self._paused_until):
+            if time.monotonic() < max(self._next_at, self._paused_until):
                 return None
-            self._next_at = now + self._gap
+            self._next_at = time.monotonic() + self._gap
             self._turns += 1
             return self._turns
 
@@ -448,18 +479,20 @@ class _Pace:
             self._gap *= 0.995
             self._pauses = 0
 
-    def refused(self, turn: int, demanded_wait: float, now: float) -> None:
+    def refused(self, turn: int, response: _Response) -> None:
+        is_rate_limit = response.status in (402, 429)
         with self._lock:
             self._refused_turns.add(turn)
             if not self._refused_turns & {turn - 1, turn + 1}:
-                self._next_at = now
-                self._gap *= 1.03  # replies outweigh this while under one request in seven is refused
-            elif turn > self._turns_at_pause:  # it was not already on its way at the last pause
-                if not self._gap:
-                    _log.warning("The server limits the rate of requests. Slowing down.")
-                if self._pauses < 2:  # further pauses wait out the server's window, and say nothing about the pace
+                self._next_at = time.monotonic()
+                if is_rate_limit:
+                    self._gap *= 1.03  # replies outweigh this while under one request in seven is refused
+            elif turn > self._turns_at_pause:  # it was sent after the last pause began
+                if not self._turns_at_pause:
+                    _log.warning("The server is busy or down (%s). Waiting for up to two minutes.", response.reason)
+                if is_rate_limit and self._pauses < 2:  # later pauses only wait for the limit to lift
                     self._gap = min(max(1.15 * self._gap, 0.01), 2)
-                self._paused_until = now + max(demanded_wait, _back_off(self._pauses))
+                self._paused_until = time.monotonic() + max(response.wait, _back_off(self._pauses))
                 self._turns_at_pause = self._turns
                 self._pauses += 1
 
@@ -486,9 +519,8 @@ def _parse(raw: requests.Response, request: _Request, key: str) -> tuple[_Respon
         return _Response(200, reply=Reply("", truncated=True)), tokens  # gpt-5 reports its token cap as an error
     reason = f"HTTP {status}: {''.join(filter(str.isprintable, line))[:300] or 'no reason given'}"
     wait = _number(raw.headers.get("retry-after-ms")) / 1000 or _number(raw.headers.get("retry-after"))
-    is_forbidden = raw.headers.get("x-should-retry") == "false" or wait > _LONGEST_WAIT
-    is_final = is_forbidden or status in (401, 404) or "insufficient_quota" in line
-    return _Response(status, reason, wait=wait, is_final=is_final), tokens
+    is_fatal = status == 401 or "insufficient_quota" in line or wait > _LONGEST_WAIT
+    return _Response(status, reason, wait=wait, is_fatal=is_fatal), tokens
 
 
 def _completion(data: Any, request: _Request) -> tuple[str, bool, str]:

@@ -14,11 +14,9 @@ import sqlite3
 import subprocess
 import sys
 import threading
-import time
 from concurrent import futures
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -34,16 +32,41 @@ from tests.chat_server import LETTERS, TOO_LONG, completion, failure
 from tests.support import ROOT
 
 
+class Clock:
+    """Stands in for the client's clock and its `stop` event. Time passes only when a worker waits, and at no cost."""
+
+    def __init__(self):
+        self.now = 1.0
+        self._stop = threading.Event()
+        self.set = self._stop.set
+        self.clear = self._stop.clear
+        self.is_set = self._stop.is_set
+
+    def monotonic(self):
+        return self.now
+
+    def wait(self, seconds):
+        self.now += seconds
+
+
 @pytest.fixture
-def connect(server, monkeypatch):
-    """connect(**options) gives a client of the stand-in. Its back-off is a thousand times shorter than a real one."""
-    back_off = llm_client._back_off
-    monkeypatch.setattr(llm_client, "_back_off", lambda failures: back_off(failures) / 1000)
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(llm_client, "time", clock)
+    return clock
+
+
+@pytest.fixture
+def connect(server, clock):
+    """connect(**options) gives a client of the stand-in, on the test's clock."""
     clients = []
 
     def connect(model="m", kind=llm.Client, **options):
-        clients.append(kind(model, server.url, **options))
-        return clients[-1]
+        options.setdefault("timeout", 86_400)  # one worker's waits move the clock for all
+        client = kind(model, server.url, **options)
+        client._connection.stop = clock
+        clients.append(client)
+        return client
 
     yield connect
     for client in clients:
@@ -55,6 +78,15 @@ SITUATION = llm.Situation(["@..", "##.", "##*"], [])
 PROMPT = llm.prompt(SITUATION, "solo")
 
 EMPTY = (200, {}, {"choices": [{"message": {"content": ""}, "finish_reason": None}], "usage": {"total_tokens": 0}})
+
+ANSWERED = llm_client._Response(200, reply=llm.Reply("OK"))
+
+TROUBLE = [
+    *(failure(status, {}) for status in (429, 502, 503, 504)),
+    failure(402),
+    failure(200, {}, code=502),
+    (None, {}, b""),
+]
 
 
 def released_cache(server, replies, draw="{}", release="1.0"):
@@ -76,35 +108,79 @@ def released_cache(server, replies, draw="{}", release="1.0"):
     return cache
 
 
-def simulate(limit, retry_after, minutes):
-    """The requests that were answered and refused, when 16 workers share a pace on a simulated clock."""
-    pace = llm_client._Pace()
-    answered = refused = 0
+class SharedClock(Clock):
+    """Runs one thread at a time: of those that wait, the one that is due first."""
 
-    def worker():  # yields the seconds that it waits, and is told the time
-        nonlocal answered, refused
-        now = yield 0
-        while True:
-            turn = pace.take_turn(now)
-            if not turn:
-                now = yield 0.02
-            elif wait := limit(now):
-                refused += 1
-                demanded = math.ceil(wait) if retry_after else 0
-                now = yield 0.003
-                pace.refused(turn, demanded, now)
-                now = yield demanded or llm_client._back_off(0)
-            else:
-                answered += 1
-                now = yield 2
-                pace.answered()
+    def __init__(self, pace):
+        super().__init__()
+        self.now = 0.0
+        self.pace = pace
+        self.sleeping = []  # a heap of (when it is due, a tie-breaker, its semaphore)
+        self.polling = []
+        self.order = itertools.count()
 
-    workers = [worker() for _ in range(16)]
-    waking = [(next(worker), i) for i, worker in enumerate(workers)]
-    while waking[0][0] < 60 * minutes:
-        now, i = waking[0]
-        heapq.heapreplace(waking, (now + workers[i].send(now), i))
-    return answered, refused
+    def schedule(self, seconds):
+        semaphore = threading.Semaphore(0)
+        if seconds == llm_client._POLL:
+            self.polling.append(semaphore)
+        else:
+            heapq.heappush(self.sleeping, (self.now + seconds, next(self.order), semaphore))
+        return semaphore
+
+    def wake_next(self):
+        # Polls that would find it too early are skipped. There would be half a million of them.
+        poll_at = max(self.now, self.pace._next_at, self.pace._paused_until) + llm_client._POLL / 2
+        if self.polling and (not self.sleeping or poll_at < self.sleeping[0][0]):
+            self.now = poll_at
+            self.polling.pop(0).release()
+        elif self.sleeping:
+            self.now, _, semaphore = heapq.heappop(self.sleeping)
+            semaphore.release()
+
+    def wait(self, seconds):
+        semaphore = self.schedule(seconds)
+        self.wake_next()
+        semaphore.acquire()
+
+
+def simulate(monkeypatch, respond, seconds):
+    """The times of the requests that 16 workers send through the client's own loop, on a simulated clock and network.
+
+    respond(now) gives the response to a request. A reply takes 2 s.
+    """
+    connection = llm_client._Connection("http://simulated", "", 16, 300, lambda name: None)
+    clock = SharedClock(connection._pace)
+    sent_at = []
+
+    def network(request):
+        if clock.now >= seconds:
+            clock.set()
+            return llm_client._Response(200)
+        sent_at.append(clock.now)
+        response = respond(clock.now)
+        clock.wait(2 if response.reply else 0.003)
+        return response
+
+    def work(start):
+        start.acquire()
+        try:
+            while not clock.is_set():
+                connection.send({"model": "m"}, set())
+        except llm.ChatError:
+            clock.set()
+        finally:
+            clock.wake_next()
+
+    connection.stop = clock
+    monkeypatch.setattr(connection, "_within_timeout", network)
+    monkeypatch.setattr(llm_client, "time", clock)
+    monkeypatch.setattr(llm_client, "random", random.Random(0))
+    with futures.ThreadPoolExecutor(16) as pool:
+        workers = [pool.submit(work, clock.schedule(0)) for _ in range(16)]
+        clock.wake_next()
+    for worker in workers:
+        worker.result()
+    return sent_at
 
 
 class TestChatSpeaker:
@@ -266,28 +342,9 @@ class TestChatClient:
     # Rate limits
 
     def test_a_rate_limit_is_no_failure_and_is_reported_once(self, server, connect, caplog):
-        server.first(*[failure(429)] * 12)
-        assert connect().ask(PROMPT).text
-        assert caplog.text.count("limits the rate") == 1
-
-    def test_all_workers_keep_to_one_pace(self, server, connect, monkeypatch, caplog):
-        """Two refusals in a row hold back a call that was never refused. The clock moves only when the test says."""
-        clock = SimpleNamespace(monotonic=lambda: 0)
-        monkeypatch.setattr(llm_client, "time", clock)
-        server.first(failure(429), failure(429))
-        client = connect()
-        with futures.ThreadPoolExecutor(2) as workers:
-            try:
-                refused = workers.submit(client.ask, PROMPT, 0)
-                while "Slowing down" not in caplog.text and not refused.done():
-                    time.sleep(0.01)
-                other = workers.submit(client.ask, PROMPT, 1)
-                futures.wait([other], 0.2)
-                assert len(server.seen) == 2
-            finally:
-                clock.monotonic = functools.partial(next, itertools.count(1, 0.01))
-        assert refused.result().text and other.result().text
-        assert client._connection._pace._pauses == 0  # the pace has heard of the replies
+        server.first(*[failure(429, message="too fast")] * 12)
+        assert connect().ask(PROMPT).retries == 0
+        assert caplog.text.count("too fast") == 1
 
     @pytest.mark.parametrize("retry_after", [True, False])
     @pytest.mark.parametrize(
@@ -300,23 +357,95 @@ class TestChatClient:
         ],
     )
     def test_the_pace_settles_near_the_limit(self, monkeypatch, limit, possible, most_refused, retry_after):
-        monkeypatch.setattr(llm_client, "random", random.Random(0))
-        answered, refused = simulate(limit(), retry_after, minutes=5)
-        assert answered >= 0.85 * 5 * possible
-        assert refused <= most_refused
+        seconds_until_allowed = limit()
+        refusals = []
+
+        def respond(now):
+            wait = seconds_until_allowed(now)
+            if not wait:
+                return ANSWERED
+            refusals.append(now)
+            return llm_client._Response(429, wait=math.ceil(wait) if retry_after else 0)
+
+        sent_at = simulate(monkeypatch, respond, seconds=300)
+        assert len(sent_at) - len(refusals) >= 0.85 * 5 * possible
+        assert len(refusals) <= most_refused
+
+    @pytest.mark.parametrize("status", [429, 503])
+    def test_two_refusals_in_a_row_hold_back_all_workers(self, monkeypatch, status):
+        refusals = [llm_client._Response(status, wait=30)] * 2
+        sent_at = simulate(monkeypatch, lambda now: refusals.pop() if refusals else ANSWERED, seconds=35)
+        assert not [now for now in sent_at if 1 < now < 30]
+        assert max(sent_at) > 30
+
+    def test_all_workers_stop_after_two_minutes_of_trouble(self, monkeypatch):
+        sent_at = simulate(monkeypatch, lambda now: llm_client._Response(503), seconds=300)
+        assert 120 < max(sent_at) < 130
 
     def test_single_refusals_slow_nobody_down(self, server, connect, caplog):
         server.fault = lambda body: failure(429) if len(server.seen) % 5 == 0 else None
         client = connect(workers=1)
         assert all(reply.text for reply in client.map(functools.partial(client.ask, PROMPT), range(40)))
         assert len(server.seen) == 49
-        assert "Slowing down" not in caplog.text
+        assert not caplog.text
 
-    def test_a_rate_limit_that_never_lifts_stops_the_run(self, server, connect, monkeypatch):
-        monkeypatch.setattr(llm_client, "_LONGEST_WAIT", 0.05)
-        server.always(failure(429, message="over the daily limit"))
-        with pytest.raises(llm.ChatError, match="over the daily limit"):
+    # A server in trouble
+
+    @pytest.mark.parametrize("fault", TROUBLE)
+    def test_trouble_that_passes_changes_no_reply(self, server, connect, clock, fault):
+        def echo_the_seed(body):
+            return completion(str(body["seed"]))
+
+        server.fault = echo_the_seed
+        healthy = connect().ask(PROMPT, 1)
+        client = connect()
+        client.ask(PROMPT, 0)
+        server.fault = lambda body: fault if clock.now < 100 else echo_the_seed(body)
+        assert client.ask(PROMPT, 1) == healthy
+
+    @pytest.mark.parametrize("fault", TROUBLE)
+    def test_trouble_that_lasts_stops_the_run_and_loses_no_call(self, server, connect, clock, fault):
+        server.fault = lambda body: fault if body["prompt"] == "unlucky" else None
+        client = connect(workers=1)
+        with pytest.raises(llm.ChatError, match="run again"):
+            client.map(client.ask, ["lucky", "unlucky"])
+        assert 119 < clock.now < 130
+        assert not client.rejections
+        server.first(fault)
+        assert client.ask("unlucky").text == "OK"
+
+    def test_random_trouble_loses_nothing_and_leaves_the_pace(self, server, connect, clock):
+        rng = random.Random(0)
+        server.fault = lambda body: failure(503, {}) if rng.random() < 0.4 else None
+        client = connect(workers=1)
+        assert set(client.map(client.ask, [str(i) for i in range(30)])) == {llm.Reply("OK", 7)}
+        server.first()
+        clock.now += 8
+        recovered_at = clock.now
+        client.map(client.ask, ["a", "b", "c"])
+        assert clock.now == recovered_at
+
+    def test_an_address_where_nothing_listens_is_an_error_soon(self, server, connect, clock):
+        server.stop()
+        with pytest.raises(llm.ChatError, match="check the address"):
             connect().ask(PROMPT)
+        assert clock.now < 5
+
+    @pytest.mark.parametrize("workers", [1, 4])
+    @pytest.mark.parametrize("fault", [failure(401), failure(429, code="insufficient_quota")])
+    def test_a_wrong_key_or_an_empty_account_costs_one_request_a_worker(self, server, connect, fault, workers):
+        server.always(fault)
+        client = connect(workers=workers)
+        with pytest.raises(llm.ChatError, match="OPENAI_API_KEY|quota"):
+            client.map(client.ask, list("abcdefgh"))
+        assert len(server.seen) <= workers
+
+    @pytest.mark.parametrize("status", [403, 404])
+    def test_a_model_that_is_out_of_reach_costs_one_probe(self, server, connect, status):
+        server.always(failure(status))
+        with pytest.raises(llm.ChatError, match="model"):
+            connect().ask(PROMPT)
+        assert len(server.seen) == 2
 
     # Outages
 
@@ -326,7 +455,6 @@ class TestChatClient:
             *(failure(status) for status in (408, 409, 429, 500, 503)),
             failure(200),
             failure(200, code=502),
-            failure(400, {"x-should-retry": "true", "Retry-After": "0"}),
             failure(429, {"Retry-After": "Wed, 21 Oct 2015 07:28:00 GMT"}),
             (200, {}, b"\n\n"),
             (502, {}, b"<html>"),
@@ -336,26 +464,29 @@ class TestChatClient:
     )
     def test_a_transient_fault_is_retried(self, server, connect, fault):
         server.first(fault)
-        reply = connect().ask(PROMPT)
-        assert reply.text.endswith("Move: right")
-        assert reply.retries == (fault[0] != 429)  # a rate limit is no failure
+        assert connect().ask(PROMPT).text.endswith("Move: right")
         assert len(server.seen) == 2
 
-    def test_a_reply_that_is_late_by_the_clock_is_asked_again(self, server, connect, monkeypatch):
+    @pytest.mark.parametrize("late", [1, 2])
+    def test_a_late_reply_is_asked_again_once(self, server, connect, clock, monkeypatch, late):
         """No read is slow enough to trip the timeout of requests, as with a server that trickles bytes."""
-        monkeypatch.setattr(llm_client, "time", SimpleNamespace(monotonic=lambda: 61 * bool(server.seen)))
+        monkeypatch.setattr(llm_client, "_TICK", 0.005)
         test_is_over = threading.Event()
 
-        def hold_the_first(body):
-            if body is server.seen[0]:
-                test_is_over.wait(20)
-                return completion("too late")
+        def hold(body):
+            if len(server.seen) <= late:
+                clock.now += 61
+                test_is_over.wait()
 
-        server.fault = hold_the_first
-        reply = connect(timeout=60).ask(PROMPT)
-        test_is_over.set()
-        assert reply.text.endswith("Move: right")
-        assert reply.retries == 1
+        server.fault = hold
+        try:
+            if late == 1:
+                assert connect(timeout=60).ask(PROMPT).text
+            else:
+                with pytest.raises(llm.ChatError, match="--timeout"):
+                    connect(timeout=60).ask(PROMPT)
+        finally:
+            test_is_over.set()
         assert len(server.seen) == 2
 
     @pytest.mark.parametrize(
@@ -366,7 +497,7 @@ class TestChatClient:
             (failure(429, code="insufficient_quota"), "quota"),
             (failure(429, {"Retry-After": "500"}), "wait 500 s"),
             (failure(404), "no model 'm'"),
-            (failure(503, {"x-should-retry": "false"}), "check that it is running"),
+            (failure(503), "server is running"),
             ((400, {}, {"message": {"detail": "account closed"}}), "account closed"),
             ((400, {}, [{"error": {"message": "account closed"}}]), "account closed"),
             ((500, {}, {"detail": "账户已关闭"}), "账户已关闭"),
@@ -462,33 +593,25 @@ class TestChatClient:
         assert speak(["easy"], None)[0][0, 2] == 1
         assert np.isnan(speak(["hard"], None)[0]).all()
 
-    def test_a_server_that_queues_is_paid_once_for_each_reply(self, server, connect, monkeypatch):
-        """A reply takes 40 s on the test's clock, so the last of eight waits far longer than the timeout."""
-        monkeypatch.setattr(llm_client, "time", SimpleNamespace(monotonic=lambda: 40 * served))
+    def test_a_server_that_queues_is_paid_once_for_each_reply(self, server, connect, clock, monkeypatch):
+        """A reply takes 40 s on the test's clock, so the last of four waits far longer than the timeout."""
         monkeypatch.setattr(llm_client, "_TICK", 0.005)
-        served = 0
-        together = threading.Barrier(8, timeout=20)
-        one_at_a_time = threading.Lock()
+        together = threading.Barrier(4, timeout=60)
+        is_free = threading.Semaphore()
 
         def serve(body):
-            nonlocal served
             together.wait()
-            with one_at_a_time:
-                while client.usage["calls"] < served and len(server.seen) == 8:  # until the reply before has arrived
-                    time.sleep(0.01)
-                served += 1
+            is_free.acquire(timeout=60)
+            clock.now += 40
+
+        def ask(draw):
+            client.ask(PROMPT, draw)
+            is_free.release()
 
         server.fault = serve
-        client = connect(workers=8, timeout=60)
-        assert all(reply.text for reply in client.map(functools.partial(client.ask, PROMPT), range(8)))
-        assert len(server.seen) == 8
-
-    def test_a_server_that_never_answers_stops_the_run(self, server, connect):
-        test_is_over = threading.Event()
-        server.fault = lambda body: test_is_over.wait(20) and None
-        with pytest.raises(llm.ChatError, match="--timeout"):
-            connect(timeout=0.05, retries=0).ask(PROMPT)
-        test_is_over.set()
+        client = connect(workers=4, timeout=60)
+        client.map(ask, range(4))
+        assert len(server.seen) == 4
 
     def test_a_gateway_is_told_not_to_stream(self, server, connect):
         server.fault = lambda body: None if body.get("stream") is False else (200, {}, b"data: {}")
