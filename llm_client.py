@@ -37,6 +37,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import requests
+import urllib3  # it comes with requests
 
 _log = logging.getLogger("llm")
 _T = TypeVar("_T")
@@ -499,10 +500,9 @@ class _Pace:
 
 def _parse(raw: requests.Response, request: _Request, key: str) -> tuple[_Response, int]:
     """A reply, or else the server's reason on one line, and the tokens used. Neither holds any part of the key."""
-    try:
-        data = raw.json()
-    except ValueError:
-        data = raw.text
+    data: Any = raw.content.decode("utf-8-sig", errors="replace")  # JSON is UTF-8, whatever the headers say
+    with suppress(ValueError):
+        data = json.loads(data)
     tokens = _number(_field(data, "usage", "total_tokens"))
     error = _field(data, "error") or _field(data, "choices", 0, "error")
     if raw.status_code == 200 and not error and _field(data, "choices", 0):
@@ -518,9 +518,18 @@ def _parse(raw: requests.Response, request: _Request, key: str) -> tuple[_Respon
     if status == 400 and re.search(r"(?i)(higher|increase|increasing)\W+(the )?max_|output limit was reached", line):
         return _Response(200, reply=Reply("", truncated=True)), tokens  # gpt-5 reports its token cap as an error
     reason = f"HTTP {status}: {''.join(filter(str.isprintable, line))[:300] or 'no reason given'}"
-    wait = _number(raw.headers.get("retry-after-ms")) / 1000 or _number(raw.headers.get("retry-after"))
+    wait = _demanded_wait(raw)
     is_fatal = status == 401 or "insufficient_quota" in line or wait > _LONGEST_WAIT
     return _Response(status, reason, wait=wait, is_fatal=is_fatal), tokens
+
+
+def _demanded_wait(raw: requests.Response) -> float:
+    """The seconds that the server asks to wait, or 0. Retry-After holds seconds or a date."""
+    retry_after = raw.headers.get("retry-after", "0")
+    seconds = _number(raw.headers.get("retry-after-ms")) / 1000 or _number(retry_after)
+    with suppress(urllib3.exceptions.InvalidHeader, ValueError):
+        return seconds or urllib3.Retry().parse_retry_after(retry_after)
+    return 0
 
 
 def _completion(data: Any, request: _Request) -> tuple[str, bool, str]:

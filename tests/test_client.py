@@ -17,6 +17,7 @@ import threading
 from concurrent import futures
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -425,6 +426,22 @@ class TestChatClient:
         client.map(client.ask, ["a", "b", "c"])
         assert clock.now == recovered_at
 
+    @pytest.mark.parametrize(
+        "header",
+        [
+            {"Retry-After": "30"},
+            {"Retry-After": "29.5"},
+            {"retry-after-ms": "30000"},
+            {"Retry-After": "Thu, 01 Jan 1970 00:00:30 GMT"},
+        ],
+    )
+    def test_a_demanded_wait_is_honoured(self, server, connect, clock, monkeypatch, header):
+        monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(time=lambda: 0))
+        server.first(failure(503, header))
+        start = clock.now
+        connect().ask(PROMPT)
+        assert clock.now - start == pytest.approx(30)
+
     def test_an_address_where_nothing_listens_is_an_error_soon(self, server, connect, clock):
         server.stop()
         with pytest.raises(llm.ChatError, match="check the address"):
@@ -456,6 +473,7 @@ class TestChatClient:
             failure(200),
             failure(200, code=502),
             failure(429, {"Retry-After": "Wed, 21 Oct 2015 07:28:00 GMT"}),
+            failure(429, {"Retry-After": "soon"}),
             (200, {}, b"\n\n"),
             (502, {}, b"<html>"),
             (None, {}, b""),
@@ -612,6 +630,17 @@ class TestChatClient:
         client = connect(workers=4, timeout=60)
         client.map(ask, range(4))
         assert len(server.seen) == 4
+
+    @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+    @pytest.mark.parametrize("content_type", ["text/plain", "application/json; charset=iso-8859-1"])
+    def test_a_response_is_utf_8_whatever_its_label(self, server, connect, content_type, encoding):
+        headers = {"Content-Type": content_type}
+        reply = json.dumps(completion("Zürich")[2], ensure_ascii=False)
+        server.first((200, headers, reply.encode(encoding)), (401, headers, "ungültig".encode(encoding) + b"\xff"))
+        client = connect()
+        assert client.ask(PROMPT, 0).text == "Zürich"
+        with pytest.raises(llm.ChatError, match="ungültig"):
+            client.ask(PROMPT, 1)
 
     def test_a_gateway_is_told_not_to_stream(self, server, connect):
         server.fault = lambda body: None if body.get("stream") is False else (200, {}, b"data: {}")
