@@ -508,13 +508,12 @@ def _parse(raw: requests.Response, request: _Request, key: str) -> tuple[_Respon
     if raw.status_code == 200 and not error and _field(data, "choices", 0):
         text, is_cut_off, error = _completion(data, request)
         if not error:
-            # Only a long piece counts here: a local server's placeholder key, such as "1", must not garble the reply.
-            text = _redact(text, key, piece=min(max(len(key), 8), 12))
+            text = _hide_key(text, key)
             return _Response(200, reply=Reply(text, tokens, truncated=is_cut_off)), tokens
 
     inner_status = _number(_field(error, "code"))  # OpenRouter reports errors under a 200
     status = inner_status if raw.status_code == 200 and 400 <= inner_status < 600 else raw.status_code
-    line = " ".join(_redact("; ".join(_strings(error or data)), key, piece=4).split())
+    line = " ".join(_hide_key_in_error("; ".join(_strings(error or data)), key).split())
     if status == 400 and re.search(r"(?i)(higher|increase|increasing)\W+(the )?max_|output limit was reached", line):
         return _Response(200, reply=Reply("", truncated=True)), tokens  # gpt-5 reports its token cap as an error
     reason = f"HTTP {status}: {''.join(filter(str.isprintable, line))[:300] or 'no reason given'}"
@@ -557,10 +556,28 @@ def _completion(data: Any, request: _Request) -> tuple[str, bool, str]:
     return text, False, "" if text.strip() or written else "the reply holds no completion"
 
 
-def _redact(text: str, key: str, piece: int) -> str:
-    """Hide each word that shares `piece` characters in a row with the key: servers quote keys in part."""
-    pieces = {key[i : i + piece] for i in range(len(key) - piece + 1) if key[i : i + piece] in text}
-    return re.sub(r"\S+", lambda word: "[key]" if any(part in word[0] for part in pieces) else word[0], text)
+def _hide_key(text: str, key: str) -> str:
+    """Hide each word that holds the key, or 12 characters of it. A placeholder such as "ollama" is too short."""
+    length = min(max(len(key), 8), 12)
+    for start in range(len(key) - length + 1):
+        text = _hide_words(text, key[start : start + length])
+    return text
+
+
+def _hide_key_in_error(text: str, key: str) -> str:
+    """An error may also quote a short key, or the ends of a long one, as in sk-Zq81...Jv5K."""
+    text = _hide_key(text, key)
+    if len(key) >= 4:
+        text = re.sub(rf"(?<![\w-]){re.escape(key)}(?![\w-])", "[key]", text)
+        text = re.sub(rf"[*.…]{re.escape(key[-4:])}\b", "[key]", text)
+    for piece in re.findall(r"(?=([a-zA-Z0-9]{4}))", key):
+        if not re.fullmatch("[a-z]+|[A-Z]+", piece):  # "proj" is also in "project", but "Jv5K" is in no word
+            text = _hide_words(text, piece)
+    return text
+
+
+def _hide_words(text: str, piece: str) -> str:
+    return re.sub(rf"(?<!\S)\S*{re.escape(piece)}\S*", "[key]", text)
 
 
 def _field(data: Any, *path: str | int) -> Any:

@@ -691,6 +691,32 @@ class TestChatClient:
             connect(api_key="sk-Zq81xW7pLm3Jv5K").ask(PROMPT)
         assert not re.search("Zq8|v5K|\x1b", str(caught.value))
 
+    @pytest.mark.parametrize(
+        "key, message, shown",
+        [
+            ("ollama", "model llama3.2 not found", None),
+            ("test", "model llama3:latest not found", None),
+            ("sk-no-key-required", "a field is required", None),
+            ("sk-proj-Zq81xW7pLm3Jv5K", "Your project has reached its limit", None),
+            ("sk-or-v1-9f3a77c2e01b", "mistral-v1-large is unknown", None),
+            ("sk-proj-Zq81xW7pLm3Jv5K", "the key ending in Jv5K is wrong", "the key ending in [key] is wrong"),
+            ("sk-proj-abcdefghijklwxyz", "wrong key ****wxyz given", "[key] given"),
+            ("secret", "wrong key 'secret'", "wrong key '[key]'"),
+        ],
+    )
+    def test_an_error_loses_the_key_and_nothing_else(self, server, connect, key, message, shown):
+        server.always(failure(401, message=message))
+        with pytest.raises(llm.ChatError, match=re.escape(shown or message)):
+            connect(api_key=key).ask(PROMPT)
+
+    def test_a_key_in_a_reply_is_not_stored(self, server, connect):
+        server.always(completion("You sent sk-Zq81xW7pLm3Jv5K to ollama"))
+        assert (
+            connect(api_key="sk-Zq81xW7pLm3Jv5K", cache="replies.sqlite").ask(PROMPT).text == "You sent [key] to ollama"
+        )
+        assert b"Zq81" not in Path("replies.sqlite").read_bytes()
+        assert connect(api_key="ollama").ask(PROMPT).text.endswith("to ollama")
+
     # Refused settings
 
     @pytest.mark.parametrize(
