@@ -171,7 +171,7 @@ class Client:
             cached = self._cached(key)
             reply = cached if cached and not cached.rejected else self._server.fetch(key, body, cached)
             if reply is not cached:
-                self._cache.put("replies", key, json.dumps(asdict(reply)))
+                self._cache.write("REPLACE INTO replies VALUES (?, ?)", key, json.dumps(asdict(reply)))
         with self._lock:
             self.usage.update(calls=1, tokens=reply.tokens, retries=reply.retries)
             self.usage.update(truncated=int(reply.truncated), rejected=int(bool(reply.rejected)))
@@ -197,10 +197,11 @@ class Client:
                 break
             key, _ = self._call(prompt, [*draw, attempt], schema)
             reading, text = read(reply.text)
-            if stored := "".join(self._cache.get("readings", key)):
-                reading = json.loads(stored)
+            stored = self._cache.read("SELECT reading FROM readings WHERE key = ?", key)
+            if stored:
+                reading = json.loads(stored[0])
             else:
-                self._cache.put("readings", key, json.dumps(reading))
+                self._cache.write("REPLACE INTO readings VALUES (?, ?)", key, json.dumps(reading))
             if reading is not None:
                 self._batch.has_reading = True
                 return reading, text
@@ -225,8 +226,9 @@ class Client:
             raise ChatError(f"the call with draw {draw!r:.60} is not JSON ({error}): use strings and numbers") from None
 
     def _cached(self, key: str) -> Reply | None:
-        with self._cache.using():
-            return next((Reply(**json.loads(text)) for text in self._cache.get("replies", key)), None)
+        with self._cache.using():  # which also reports a damaged row
+            stored = self._cache.read("SELECT reply FROM replies WHERE key = ?", key)
+            return Reply(**json.loads(stored[0])) if stored else None
 
 
 class _Batch:
@@ -268,7 +270,7 @@ class _Server:
         self._connection, self._cache, self._retries = connection, cache, retries
         # What a server takes depends on the other settings: reasoning rules out a temperature.
         self._endpoint = json.dumps([connection.url, settings], sort_keys=True)
-        self.dropped = set(cache.get("dropped", self._endpoint))
+        self.dropped = set(cache.read("SELECT name FROM dropped WHERE endpoint = ?", self._endpoint))
         self._probing, self._retrying = threading.Lock(), threading.Lock()
 
     def fetch(self, key: str, body: _Request, rejection: Reply | None) -> Reply:
@@ -320,7 +322,7 @@ class _Server:
             for name in sorted(refused - self.dropped):
                 remedy = "Sending it as max_completion_tokens" if name == "max_tokens" else "Going on without it"
                 _log.warning("The server does not take %s. %s.", name, remedy)
-                self._cache.put("dropped", self._endpoint, name)
+                self._cache.write("REPLACE INTO dropped VALUES (?, ?)", self._endpoint, name)
                 self.dropped.add(name)
 
 
@@ -603,11 +605,12 @@ def _number(value: Any) -> int:
 # The cache
 
 _FORMAT = 1
-_TABLES = {  # each has a key and a value
-    "replies": "key TEXT PRIMARY KEY, reply TEXT NOT NULL",
-    "readings": "key TEXT PRIMARY KEY, reading TEXT NOT NULL",
-    "dropped": "endpoint TEXT, name TEXT, PRIMARY KEY (endpoint, name)",
-}
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, reply TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS readings (key TEXT PRIMARY KEY, reading TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS dropped (endpoint TEXT, name TEXT, PRIMARY KEY (endpoint, name));
+PRAGMA synchronous = NORMAL;
+"""
 
 
 class _Cache:
@@ -616,35 +619,34 @@ class _Cache:
     def __init__(self, path: str | Path, read_only: bool) -> None:
         self._path = path
         self._lock = threading.RLock()
-        self._unsaved: list[tuple[str, str, str]] = []
+        self._pending: list[tuple[str, tuple[str, ...]]] = []
         with self.using():
+            # For the name "", SQLite makes a temporary file. A replay works on a copy there.
             self.database = sqlite3.connect("" if read_only else path, check_same_thread=False, timeout=60)
-            if read_only and os.path.exists(path):  # work on a temporary copy
+            if read_only and os.path.exists(path):
                 with closing(sqlite3.connect(path, timeout=60)) as original:
                     original.backup(self.database)
             [version] = self.database.execute("PRAGMA user_version").fetchone()
             if version > _FORMAT:
                 raise ChatError(f"{path} has format {version}: upgrade collabgap to read it")
-            script = "".join(f"CREATE TABLE IF NOT EXISTS {name} ({columns});" for name, columns in _TABLES.items())
-            script += f"PRAGMA user_version = {_FORMAT}" if version < _FORMAT else ""
-            self.database.executescript(f"PRAGMA synchronous = NORMAL; {script}")
+            self.database.executescript(_SCHEMA)
+            if version < _FORMAT:
+                self.database.execute(f"PRAGMA user_version = {_FORMAT}")
 
-    def get(self, table: str, key: str) -> list[str]:
+    def read(self, query: str, key: str) -> list[str]:
         with self.using():
-            query = f"SELECT * FROM {table} WHERE {_TABLES[table].split()[0]} = ?"
-            return [value for _, value in self.database.execute(query, [key])]
+            return [value for [value] in self.database.execute(query, [key])]
 
-    def put(self, table: str, key: str, value: str) -> None:
-        # A commit waits about 10 ms for the disk, so it takes along the rows of all the workers in the queue.
-        self._unsaved.append((table, key, value))
+    def write(self, statement: str, *values: str) -> None:
+        # A commit waits about 10 ms for the disk. So whichever worker gets the lock commits the rows of all that wait.
+        self._pending.append((statement, values))
         with self.using(), self.database:
-            while self._unsaved:
-                table, *row = self._unsaved.pop(0)
-                self.database.execute(f"REPLACE INTO {table} VALUES (?, ?)", row)
+            while self._pending:
+                self.database.execute(*self._pending.pop(0))
 
     @contextmanager
     def using(self) -> Iterator[None]:
-        """One thread at a time, with errors in the user's words."""
+        """Lets one thread at a time use the database, and turns its errors into ChatError."""
         try:
             with self._lock:
                 yield
