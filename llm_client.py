@@ -26,8 +26,7 @@ import re
 import sqlite3
 import threading
 import time
-import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
@@ -43,7 +42,7 @@ _log = logging.getLogger("llm")
 _T = TypeVar("_T")
 _Request = dict[str, Any]
 
-_LONGEST_WAIT = 120  # seconds. A limit per minute has lifted by then.
+_LONGEST_WAIT = 120  # seconds, which outlasts any limit per minute
 _TICK = 0.2  # seconds. On Windows, Ctrl-C is only noticed between waits.
 _POLL = 0.01  # seconds between a worker's checks for its turn
 _ALL_REJECTED = "the server rejects every prompt ({}): put that right, and run again to go on from here"
@@ -63,7 +62,7 @@ class Reply:
     text: str
     tokens: int = 0
     retries: int = 0
-    truncated: bool = False  # it was cut off at max_tokens, so its text is no answer, and is read as empty
+    truncated: bool = False  # it was cut off at max_tokens. Client.ask then gives an empty text.
     rejected: str = ""  # the server's reason, if it failed on this call while it answered others
 
 
@@ -73,7 +72,7 @@ class Client:
     `system` is a system message to send before every prompt. max_calls=0 replays the cache, and writes nothing.
     `usage` counts calls (cached or not), their tokens and retries, and the truncated and rejected ones, whose reasons
     are in `rejections`. Its `sent` and `sent_tokens` are the requests that this client sent, and what they cost.
-    `dropped` names the settings that the server does not take. There, max_tokens means that it was renamed.
+    `dropped` names the settings that the server does not take. If max_tokens is one, max_completion_tokens is sent.
     """
 
     def __init__(
@@ -97,7 +96,8 @@ class Client:
         self.base_url = resolve_url(base_url)
         self.usage: Counter[str] = Counter()
         self.rejections: Counter[str] = Counter()
-        self._workers, self._max_calls = workers, max_calls
+        self._workers = workers
+        self._max_calls = max_calls
         self._system = [{"role": "system", "content": system}] if system else []
         self._settings = {"model": model, "temperature": float(temperature), "max_tokens": max_tokens}
         if reasoning_effort:
@@ -111,7 +111,7 @@ class Client:
         self._batch = _Batch()
         self._thread = threading.local()
         self._lock = threading.Lock()
-        self._call_locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self._call_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def close(self) -> None:
         self._connection.session.close()
@@ -130,17 +130,17 @@ class Client:
         self._batch = _Batch()
         stop = self._connection.stop
         stop.clear()
-        errors: list[BaseException] = []  # the first is the cause, and the others are its effects
+        errors: list[BaseException] = []  # only the first is raised: the others come from stopping the workers
 
         def run(job: Any) -> Any:
             self._thread.is_worker = True
             try:
-                return None if stop.is_set() else work(job)
+                return None if errors else work(job)
             except BaseException as error:
                 errors.append(error)
                 stop.set()
 
-        with ThreadPool(self._workers) as pool:  # of daemon threads, which let a second Ctrl-C leave
+        with ThreadPool(self._workers) as pool:  # its threads are daemons, so a second Ctrl-C can exit
             results = pool.map_async(run, jobs, chunksize=1)
             while not results.ready():
                 try:
@@ -166,21 +166,24 @@ class Client:
         """
         key, body = self._call(prompt, draw, schema)
         with self._lock:
-            call_lock = self._call_locks.setdefault(key, threading.Lock())
+            call_lock = self._call_locks[key]
         with call_lock:  # of two workers with the same call, the second finds it in the cache
             cached = self._cached(key)
-            reply = cached if cached and not cached.rejected else self._server.fetch(key, body, cached)
+            reply = cached or self._server.fetch(key, body)
+            if cached and cached.rejected:
+                reply = self._server.try_once_more(body) or cached
             if reply is not cached:
                 self._cache.write("REPLACE INTO replies VALUES (?, ?)", key, json.dumps(asdict(reply)))
         with self._lock:
             self.usage.update(calls=1, tokens=reply.tokens, retries=reply.retries)
             self.usage.update(truncated=int(reply.truncated), rejected=int(bool(reply.rejected)))
-            self.rejections.update([reply.rejected] if reply.rejected else [])
-        if reply.rejected and not hasattr(self._thread, "is_worker") and not re.search(_BAD_PROMPT, reply.rejected):
-            raise ChatError(f"{self.base_url} fails on this prompt, though not on others ({reply.rejected})")
+            if reply.rejected:
+                self.rejections[reply.rejected] += 1
         if not reply.rejected:
             self._batch.has_reply = True
-        elif reply is not cached and not self._batch.has_reply:
+        elif not hasattr(self._thread, "is_worker") and not re.search(_BAD_PROMPT, reply.rejected):
+            raise ChatError(f"{self.base_url} fails on this prompt, though not on others ({reply.rejected})")
+        elif not cached and not self._batch.has_reply:
             self._batch.add_waste(prompt, reply.retries + 1, _ALL_REJECTED.format(reply.rejected))
         return replace(reply, text="") if reply.truncated else reply
 
@@ -206,7 +209,7 @@ class Client:
                 self._batch.has_reading = True
                 return reading, text
             self.count("unreadable")
-            if not stored and not self._batch.has_reading:  # only new replies count, so a rerun goes on
+            if not stored and not self._batch.has_reading:  # stored replies do not count, so a rerun can go on
                 advice = f"Try {'without' if schema else 'with'} structured=True (--structured), or another model"
                 if reply.truncated:
                     advice = f"It was cut off: raise max_tokens (--max-tokens) above {self._settings['max_tokens']}"
@@ -215,7 +218,7 @@ class Client:
         return None, None
 
     def _call(self, prompt: str, draw: Any, schema: dict[str, Any] | None) -> tuple[str, _Request]:
-        """A call's key in the cache, and its request. Any change to the key's fields would strand stored replies."""
+        """A call's key in the cache, and its request. If the key's fields change, no stored reply is found."""
         body = self._settings | {"messages": [*self._system, {"role": "user", "content": prompt}]}
         if schema:
             json_schema = {"name": "reply", "strict": True, "schema": schema}
@@ -232,15 +235,17 @@ class Client:
 
 
 class _Batch:
-    """Stops one Client.map whose first 60 requests give nothing: all are rejected, or none is readable."""
+    """Stops one Client.map whose first 60 requests are all rejected, or all unreadable."""
 
     def __init__(self) -> None:
-        self.has_reply = self.has_reading = False
+        self.has_reply = False
+        self.has_reading = False
         self._wasted: Counter[str] = Counter()  # requests, by prompt
 
     def add_waste(self, prompt: str, requests: int, error: str) -> None:
-        self._wasted[prompt] += requests
-        if sum(min(n, 15) for n in list(self._wasted.values())) >= 60:  # one hard prompt alone stops nothing
+        # Each prompt's count is capped, so that one hard prompt with many samples cannot stop the run.
+        self._wasted[prompt] = min(self._wasted[prompt] + requests, 15)
+        if self._wasted.total() >= 60:
             raise ChatError(error)
 
 
@@ -267,33 +272,36 @@ class _Server:
     """Gets the reply to one call. If it keeps failing, a probe shows whether other calls would fail too."""
 
     def __init__(self, connection: _Connection, cache: _Cache, settings: _Request, retries: int) -> None:
-        self._connection, self._cache, self._retries = connection, cache, retries
+        self._connection = connection
+        self._cache = cache
+        self._retries = max(retries, 1)
         # What a server takes depends on the other settings: reasoning rules out a temperature.
         self._endpoint = json.dumps([connection.url, settings], sort_keys=True)
         self.dropped = set(cache.read("SELECT name FROM dropped WHERE endpoint = ?", self._endpoint))
-        self._probing, self._retrying = threading.Lock(), threading.Lock()
+        self._probing = threading.Lock()
+        self._retrying = threading.Lock()
 
-    def fetch(self, key: str, body: _Request, rejection: Reply | None) -> Reply:
+    def fetch(self, key: str, body: _Request) -> Reply:
         """The reply, or the reason why this call alone fails. Raises ChatError if the server fails on all calls."""
-        if rejection:  # a stored one. Its cause may have been mended, so it gets one more request.
-            with suppress(CallLimit):
-                return self._connection.send(body | {"seed": random.getrandbits(28)}, self.dropped).reply or rejection
-            return rejection
-
-        last = max(self._retries, 1)
-        for retry in range(last + 1):
-            # Calls may fail only because they are sent together, so after two failures they take turns.
+        for retry in range(self._retries + 1):
+            # Calls may fail only because they are sent together, so after two failures they go one at a time.
             with self._retrying if retry >= 2 else nullcontext():
                 response = self._connection.send(body | {"seed": int(key[:7], 16) + retry}, self.dropped)
             if response.reply:
                 return replace(response.reply, retries=retry)
-            if retry < last:
+            if retry < self._retries:
                 self._connection.stop.wait(response.wait or _back_off(0))
             # Probe before the last try. If nothing has worked yet, do so sooner: the settings may be wrong.
             is_suspect = retry > 0 or response.status in _NO_ACCESS
-            if retry == last - 1 or (is_suspect and not self._connection.answered_at):
+            if retry == self._retries - 1 or (is_suspect and not self._connection.answered_at):
                 self._probe(body)
-        return Reply("", retries=last, rejected=response.reason)
+        return Reply("", retries=self._retries, rejected=response.reason)
+
+    def try_once_more(self, body: _Request) -> Reply | None:
+        """One request for a call that an earlier run gave up, since the cause may have been mended."""
+        with suppress(CallLimit):
+            return self._connection.send(body | {"seed": random.getrandbits(28)}, self.dropped).reply
+        return None
 
     def _probe(self, body: _Request) -> None:
         """Stop the run unless the server answers a tiny prompt, in three tries."""
@@ -315,10 +323,12 @@ class _Server:
     def _drop_refused_settings(self, probe: _Request) -> None:
         """Servers word their refusals freely, so find by trial the fewest optional settings that must be left out."""
         probe = probe | {"max_tokens": 16}  # so that a cap that is too large is not taken for a refused name
-        optional = ["seed", *(name for name in _DEFAULTS if probe.get(name) == _DEFAULTS[name]), "max_tokens"]
+        defaults = [name for name in _DEFAULTS if probe.get(name) == _DEFAULTS[name]]
+        optional = ["seed", *defaults, "max_tokens"]
         subsets = (set(names) for n in range(len(optional)) for names in itertools.combinations(optional, n + 1))
-        refused = next((names for names in subsets if self._connection.send(probe, names).status == 200), set())
-        if refused and self._connection.send(probe, set()).status in _BAD_REQUEST:  # it was no passing fault
+        refused = next((names for names in subsets if self._connection.send(probe, names).status == 200), None)
+        # The full probe is sent once more, in case its failure had nothing to do with the settings.
+        if refused and self._connection.send(probe, set()).status in _BAD_REQUEST:
             for name in sorted(refused - self.dropped):
                 remedy = "Sending it as max_completion_tokens" if name == "max_tokens" else "Going on without it"
                 _log.warning("The server does not take %s. %s.", name, remedy)
