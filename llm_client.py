@@ -343,7 +343,15 @@ def _back_off(failures: int) -> float:
 
 # One request
 
-_NO_RESPONSE, _TIMED_OUT = 0, 1  # in place of an HTTP status
+_NO_RESPONSE = 0  # these two stand in for an HTTP status
+_TIMED_OUT = 1
+_ADVICE = {
+    (_TIMED_OUT,): "lower workers (--workers) or raise timeout (--timeout)",
+    (200, 400, 413, 422): "put that right, or check that the server takes {settings} and any JSON schema",
+    (401, 403): "check that OPENAI_API_KEY is set, and may use this model",
+    (402, 429): "check the account's quota, credit and limits",
+    (301, 302, 307, 308, 404, 405): "no model {model!r} there: check it, and the /v1",
+}
 
 
 class _Response(NamedTuple):
@@ -358,14 +366,18 @@ class _Connection:
     """Sends the requests of all workers. urllib3.Retry will not do: max_calls and Ctrl-C could not stop its retries."""
 
     def __init__(self, url: str, key: str | None, workers: int, timeout: float, count: Callable[..., None]) -> None:
-        self.url, self._workers, self._timeout, self._count = url, workers, timeout, count
+        self.url = url
+        self._timeout = timeout
+        self._read_timeout = (workers + 1) * timeout  # only ends threads that _within_timeout has given up on
+        self._count = count
         self._key = (os.environ.get("OPENAI_API_KEY", "") if key is None else key).strip()
         if not re.fullmatch(r"[!-~]*", self._key):
             raise ChatError("the API key holds a space or an unusual character: copy it into OPENAI_API_KEY again")
         self.session = requests.Session()
         self.session.mount(url, requests.adapters.HTTPAdapter(pool_maxsize=workers))
         self.session.auth = lambda request: request  # or else requests would send a login from ~/.netrc
-        self.session.headers.update({"Authorization": f"Bearer {self._key}"} if self._key else {})
+        if self._key:
+            self.session.headers["Authorization"] = f"Bearer {self._key}"
         for header, variable in ("OpenAI-Organization", "OPENAI_ORG_ID"), ("OpenAI-Project", "OPENAI_PROJECT_ID"):
             if value := os.environ.get(variable, "").strip():
                 self.session.headers[header] = value
@@ -385,24 +397,22 @@ class _Connection:
             turn = self._wait_for_turn()
             self._count("sent")
             response = self._within_timeout(request)
-            if response.is_fatal:
-                raise self.error(response, body)
             if response.status == _TIMED_OUT:
                 timeouts += 1
-                if timeouts == 2:  # a late reply is paid for, though it is not kept
-                    raise self.error(response, body)
-            elif self._is_trouble(response):
+            if response.is_fatal or timeouts == 2:  # a late reply is paid for, though it is not kept
+                raise self.error(response, body)
+            if response.reply:
+                self.answered_at = time.monotonic()
+                self._pace.answered()
+            if self._is_trouble(response):
                 self._trouble_since = min(self._trouble_since, time.monotonic())
                 if time.monotonic() + response.wait > self._trouble_since + _LONGEST_WAIT:
-                    self._trouble_since = math.inf
+                    self._trouble_since = math.inf  # if the client is used again, it waits again
                     raise self.error(response, body)
                 self._pace.refused(turn, response)
                 self.stop.wait(response.wait or _back_off(0))
-            else:
+            elif response.status != _TIMED_OUT:
                 self._trouble_since = math.inf
-                if response.reply:
-                    self.answered_at = time.monotonic()
-                    self._pace.answered()
                 return response
 
     def _is_trouble(self, response: _Response) -> bool:
@@ -417,18 +427,11 @@ class _Connection:
         """The error that stops the run: the server's reason, and what to do."""
         settings = ", ".join(f"{name}={body[name]}" for name in ("model", "max_tokens", *_DEFAULTS) if name in body)
         advice = "check the address and that the server is running"
+        for statuses, template in _ADVICE.items():
+            if response.status in statuses:
+                advice = template.format(settings=settings, model=body["model"])
         if response.wait > _LONGEST_WAIT:
             advice = f"wait {response.wait:.0f} s"
-        elif response.status == _TIMED_OUT:
-            advice = "lower workers (--workers) or raise timeout (--timeout)"
-        elif response.status in (200, 400, 413, 422):
-            advice = f"put that right, or check that the server takes {settings} and any JSON schema"
-        elif response.status in (401, 403):
-            advice = "check that OPENAI_API_KEY is set, and may use this model"
-        elif response.status in (402, 429):
-            advice = "check the account's quota, credit and limits"
-        elif response.status in (301, 302, 307, 308, 404, 405):
-            advice = f"no model {body['model']!r} there: check it, and the /v1"
         return ChatError(f"{self.url} fails ({response.reason}): {advice}, and run again to go on from here")
 
     def _wait_for_turn(self) -> int:
@@ -439,27 +442,26 @@ class _Connection:
         raise ChatError("stopped")
 
     def _within_timeout(self, request: _Request) -> _Response:
-        """requests times each read, so a server that trickles bytes never trips it. Waiting from outside does."""
+        """Post from another thread. requests only times each read, so a server that trickles bytes never trips it."""
         sent_at = time.monotonic()
         responses: queue.SimpleQueue[_Response] = queue.SimpleQueue()
-
-        def post() -> None:
-            try:
-                url, timeouts = f"{self.url}/chat/completions", (5, (self._workers + 1) * self._timeout)
-                raw = self.session.post(url, json=request, timeout=timeouts, allow_redirects=False)
-                self._has_responded = True
-                response, tokens = _parse(raw, request, self._key)
-                self._count("sent_tokens", tokens)
-            except Exception as error:
-                response = _Response(_NO_RESPONSE, type(error).__name__)  # its text could quote the key
-            responses.put(response)
-
-        threading.Thread(target=post, daemon=True).start()
+        threading.Thread(target=lambda: responses.put(self._post(request)), daemon=True).start()
         # A server may queue requests, so the timeout starts again whenever another one is answered.
         while time.monotonic() < max(sent_at, self.answered_at) + self._timeout:
             with suppress(queue.Empty):
                 return responses.get(timeout=_TICK)
         return _Response(_TIMED_OUT, f"no reply within {self._timeout:g} s")
+
+    def _post(self, request: _Request) -> _Response:
+        url = f"{self.url}/chat/completions"
+        try:
+            raw = self.session.post(url, json=request, timeout=(5, self._read_timeout), allow_redirects=False)
+            self._has_responded = True
+            response, tokens = _parse(raw, request, self._key)
+        except Exception as error:
+            return _Response(_NO_RESPONSE, type(error).__name__)  # its text could quote the key
+        self._count("sent_tokens", tokens)
+        return response
 
 
 class _Pace:
@@ -472,7 +474,8 @@ class _Pace:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._gap = 0.0
-        self._next_at = self._paused_until = -math.inf
+        self._next_at = -math.inf
+        self._paused_until = -math.inf
         self._turns = 0  # the requests so far
         self._turns_at_pause = 0
         self._refused_turns: set[int] = set()
@@ -496,10 +499,10 @@ class _Pace:
         is_rate_limit = response.status in (402, 429)
         with self._lock:
             self._refused_turns.add(turn)
-            if not self._refused_turns & {turn - 1, turn + 1}:
+            if self._refused_turns.isdisjoint([turn - 1, turn + 1]):
                 self._next_at = time.monotonic()
                 if is_rate_limit:
-                    self._gap *= 1.03  # replies outweigh this while under one request in seven is refused
+                    self._gap *= 1.03  # six replies undo this, so rare refusals leave the pace as it is
             elif turn > self._turns_at_pause:  # it was sent after the last pause began
                 if not self._turns_at_pause:
                     _log.warning("The server is busy or down (%s). Waiting for up to two minutes.", response.reason)
@@ -508,6 +511,9 @@ class _Pace:
                 self._paused_until = time.monotonic() + max(response.wait, _back_off(self._pauses))
                 self._turns_at_pause = self._turns
                 self._pauses += 1
+
+
+# Reading a response
 
 
 def _parse(raw: requests.Response, request: _Request, key: str) -> tuple[_Response, int]:
@@ -520,18 +526,18 @@ def _parse(raw: requests.Response, request: _Request, key: str) -> tuple[_Respon
     if raw.status_code == 200 and not error and _field(data, "choices", 0):
         text, is_cut_off, error = _completion(data, request)
         if not error:
-            text = _hide_key(text, key)
-            return _Response(200, reply=Reply(text, tokens, truncated=is_cut_off)), tokens
+            return _Response(200, reply=Reply(_hide_key(text, key), tokens, truncated=is_cut_off)), tokens
 
-    inner_status = _number(_field(error, "code"))  # OpenRouter reports errors under a 200
-    status = inner_status if raw.status_code == 200 and 400 <= inner_status < 600 else raw.status_code
-    line = " ".join(_hide_key_in_error("; ".join(_strings(error or data)), key).split())
+    status = raw.status_code
+    if status == 200 and 400 <= _number(_field(error, "code")) < 600:  # OpenRouter reports errors under a 200
+        status = _number(error["code"])
+    message = _hide_key_in_error("; ".join(_strings(error or data)), key)
+    line = "".join(filter(str.isprintable, " ".join(message.split())))
     if status == 400 and re.search(r"(?i)(higher|increase|increasing)\W+(the )?max_|output limit was reached", line):
         return _Response(200, reply=Reply("", truncated=True)), tokens  # gpt-5 reports its token cap as an error
-    reason = f"HTTP {status}: {''.join(filter(str.isprintable, line))[:300] or 'no reason given'}"
     wait = _demanded_wait(raw)
     is_fatal = status == 401 or "insufficient_quota" in line or wait > _LONGEST_WAIT
-    return _Response(status, reason, wait=wait, is_fatal=is_fatal), tokens
+    return _Response(status, f"HTTP {status}: {line[:300] or 'no reason given'}", wait=wait, is_fatal=is_fatal), tokens
 
 
 def _demanded_wait(raw: requests.Response) -> float:
@@ -544,8 +550,8 @@ def _demanded_wait(raw: requests.Response) -> float:
 
 
 def _completion(data: Any, request: _Request) -> tuple[str, bool, str]:
-    """The model's text, whether our cap cut it off, and the reason if it was the server that ended it."""
-    message, usage = _field(data, "choices", 0, "message"), _field(data, "usage")
+    """The model's text, whether max_tokens cut it off, and the reason if it was the server that ended it."""
+    message = _field(data, "choices", 0, "message")
     text = _field(message, "content") or ""
     if isinstance(text, list):  # a list of parts
         text = "".join(str(_field(part, "text") or "") for part in text)
@@ -555,8 +561,11 @@ def _completion(data: Any, request: _Request) -> tuple[str, bool, str]:
         text = reasoning  # LM Studio can put the JSON that was asked for there
 
     cap = request.get("max_completion_tokens") or request["max_tokens"]
-    total, read, written = (_number(_field(usage, f"{part}_tokens")) for part in ("total", "prompt", "completion"))
-    written = max(written, read and total - read)  # some servers count the reasoning in the total alone
+    usage = _field(data, "usage")
+    read = _number(_field(usage, "prompt_tokens"))
+    written = _number(_field(usage, "completion_tokens"))
+    if read:  # some servers count the reasoning only in the total
+        written = max(written, _number(_field(usage, "total_tokens")) - read)
     ending = str(_field(data, "choices", 0, "finish_reason") or "stop").lower()
     is_counted = read or _field(usage, "completion_tokens") is not None
     if ending == "length" and is_counted and written < cap - 4:  # a count may leave out a few special tokens
@@ -565,7 +574,9 @@ def _completion(data: Any, request: _Request) -> tuple[str, bool, str]:
         return text, True, ""
     if ending not in ("stop", "eos", "end_turn"):
         return "", False, f"the reply was interrupted, with the finish reason {ending}"
-    return text, False, "" if text.strip() or written else "the reply holds no completion"
+    if not text.strip() and not written:
+        return "", False, "the reply holds no completion"
+    return text, False, ""
 
 
 def _hide_key(text: str, key: str) -> str:
@@ -599,9 +610,11 @@ def _field(data: Any, *path: str | int) -> Any:
 
 
 def _strings(data: Any) -> list[str]:
-    """Every string in a JSON value. Servers put their reason in many places, so no one place is looked up."""
-    if isinstance(data, dict | list):
-        return [string for item in (data.values() if isinstance(data, dict) else data) for string in _strings(item)]
+    """Every string in a JSON value, since servers put their reason in many different places."""
+    if isinstance(data, dict):
+        data = list(data.values())
+    if isinstance(data, list):
+        return [string for item in data for string in _strings(item)]
     return [data] if isinstance(data, str) and data else []
 
 
