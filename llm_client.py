@@ -5,10 +5,10 @@
     probe    a tiny request with the same settings, which shows whether the server works
     trouble  a 429, 502, 503 or 504, or a lost connection. All workers wait, and after two minutes the run stops.
 
-A call goes down through three layers:
+A call goes through two layers:
 
-    Client        looks it up in the cache, counts it, and runs many at a time
-    _Server       retries it. If a probe succeeds, only this call is given up. If that fails too, the run stops.
+    Client        looks it up in the cache, or fetches it with retries. If it keeps failing, the client sends a probe.
+                  If the probe succeeds, only this call is given up. If the probe fails too, the run stops.
     _Connection   sends one request, at a _Pace that all workers share, and waits while the server is in trouble
 """
 
@@ -45,6 +45,9 @@ _Request = dict[str, Any]
 _LONGEST_WAIT = 120  # seconds, which outlasts any limit per minute
 _TICK = 0.2  # seconds. On Windows, Ctrl-C is only noticed between waits.
 _POLL = 0.01  # seconds between a worker's checks for its turn
+_DEFAULTS = {"temperature": 1.0, "reasoning_effort": "low"}  # the user did not choose these, so they may be left out
+_BAD_REQUEST = (400, 422)
+_NO_ACCESS = (403, 404)
 _ALL_REJECTED = "the server rejects every prompt ({}): put that right, and run again to go on from here"
 _BAD_PROMPT = r"(?i)content.?(filter|policy|management)|flagged|moderation|invalid.prompt|context|too long"
 
@@ -97,6 +100,7 @@ class Client:
         self.usage: Counter[str] = Counter()
         self.rejections: Counter[str] = Counter()
         self._workers = workers
+        self._retries = max(retries, 1)
         self._max_calls = max_calls
         self._system = [{"role": "system", "content": system}] if system else []
         self._settings = {"model": model, "temperature": float(temperature), "max_tokens": max_tokens}
@@ -105,12 +109,15 @@ class Client:
 
         self._connection = _Connection(self.base_url, api_key, workers, timeout, self.count)
         self._cache = _Cache(cache, read_only=max_calls == 0)
-        self._server = _Server(self._connection, self._cache, self._settings, retries)
-        self.dropped = self._server.dropped
+        # What a server takes depends on the other settings: reasoning rules out a temperature.
+        self._endpoint = json.dumps([self.base_url, self._settings], sort_keys=True)
+        self.dropped = set(self._cache.read("SELECT name FROM dropped WHERE endpoint = ?", self._endpoint))
 
         self._batch = _Batch()
         self._thread = threading.local()
         self._lock = threading.Lock()
+        self._probing = threading.Lock()
+        self._retrying = threading.Lock()
         self._call_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def close(self) -> None:
@@ -129,7 +136,7 @@ class Client:
         """work(job) on the workers. After an error or one Ctrl-C, the replies in flight are awaited and cached."""
         self._batch = _Batch()
         stop = self._connection.stop
-        stop.clear()
+        stop.clear()  # a second Ctrl-C leaves it set
         errors: list[BaseException] = []  # only the first is raised: the others come from stopping the workers
 
         def run(job: Any) -> Any:
@@ -169,9 +176,10 @@ class Client:
             call_lock = self._call_locks[key]
         with call_lock:  # of two workers with the same call, the second finds it in the cache
             cached = self._cached(key)
-            reply = cached or self._server.fetch(key, body)
-            if cached and cached.rejected:
-                reply = self._server.try_once_more(body) or cached
+            reply = cached or self._fetch(key, body)
+            if cached and cached.rejected:  # its cause may have been mended, so it gets one more request
+                with suppress(CallLimit):
+                    reply = self._connection.send(body | {"seed": random.getrandbits(28)}, self.dropped).reply or cached
             if reply is not cached:
                 self._cache.write("REPLACE INTO replies VALUES (?, ?)", key, json.dumps(asdict(reply)))
         with self._lock:
@@ -233,55 +241,9 @@ class Client:
             stored = self._cache.read("SELECT reply FROM replies WHERE key = ?", key)
             return Reply(**json.loads(stored[0])) if stored else None
 
+    # Retries. A status does not say whether other calls would fail too, so a probe finds that out.
 
-class _Batch:
-    """Stops one Client.map whose first 60 requests are all rejected, or all unreadable."""
-
-    def __init__(self) -> None:
-        self.has_reply = False
-        self.has_reading = False
-        self._wasted: Counter[str] = Counter()  # requests, by prompt
-
-    def add_waste(self, prompt: str, requests: int, error: str) -> None:
-        # Each prompt's count is capped, so that one hard prompt with many samples cannot stop the run.
-        self._wasted[prompt] = min(self._wasted[prompt] + requests, 15)
-        if self._wasted.total() >= 60:
-            raise ChatError(error)
-
-
-def resolve_url(base_url: str | None = None) -> str:
-    """The given base URL, or else OPENAI_BASE_URL, or else OpenAI's."""
-    url = (base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1").strip().rstrip("/")
-    if re.search("[@?#]", url):
-        raise ChatError("the base URL holds a login or a query: leave it out, and put the key in OPENAI_API_KEY")
-    with suppress(ValueError):
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return url.removesuffix("/chat/completions")
-    raise ChatError(f"{url!r} is not a base URL: write it like http://localhost:8080/v1")
-
-
-# Retries
-
-_DEFAULTS = {"temperature": 1.0, "reasoning_effort": "low"}  # the user did not choose these, so they may be left out
-_BAD_REQUEST = (400, 422)
-_NO_ACCESS = (403, 404)
-
-
-class _Server:
-    """Gets the reply to one call. If it keeps failing, a probe shows whether other calls would fail too."""
-
-    def __init__(self, connection: _Connection, cache: _Cache, settings: _Request, retries: int) -> None:
-        self._connection = connection
-        self._cache = cache
-        self._retries = max(retries, 1)
-        # What a server takes depends on the other settings: reasoning rules out a temperature.
-        self._endpoint = json.dumps([connection.url, settings], sort_keys=True)
-        self.dropped = set(cache.read("SELECT name FROM dropped WHERE endpoint = ?", self._endpoint))
-        self._probing = threading.Lock()
-        self._retrying = threading.Lock()
-
-    def fetch(self, key: str, body: _Request) -> Reply:
+    def _fetch(self, key: str, body: _Request) -> Reply:
         """The reply, or the reason why this call alone fails. Raises ChatError if the server fails on all calls."""
         for retry in range(self._retries + 1):
             # Calls may fail only because they are sent together, so after two failures they go one at a time.
@@ -296,12 +258,6 @@ class _Server:
             if retry == self._retries - 1 or (is_suspect and not self._connection.answered_at):
                 self._probe(body)
         return Reply("", retries=self._retries, rejected=response.reason)
-
-    def try_once_more(self, body: _Request) -> Reply | None:
-        """One request for a call that an earlier run gave up, since the cause may have been mended."""
-        with suppress(CallLimit):
-            return self._connection.send(body | {"seed": random.getrandbits(28)}, self.dropped).reply
-        return None
 
     def _probe(self, body: _Request) -> None:
         """Stop the run unless the server answers a tiny prompt, in three tries."""
@@ -336,9 +292,31 @@ class _Server:
                 self.dropped.add(name)
 
 
-def _back_off(failures: int) -> float:
-    """0.5 s, 1 s, ... up to 8 s. The jitter keeps workers from coming back together."""
-    return 0.5 * 2 ** min(failures, 4) * random.uniform(0.75, 1)
+class _Batch:
+    """Stops one Client.map whose first 60 requests are all rejected, or all unreadable."""
+
+    def __init__(self) -> None:
+        self.has_reply = False
+        self.has_reading = False
+        self._wasted: Counter[str] = Counter()  # requests, by prompt
+
+    def add_waste(self, prompt: str, requests: int, error: str) -> None:
+        # Each prompt's count is capped, so that one hard prompt with many samples cannot stop the run.
+        self._wasted[prompt] = min(self._wasted[prompt] + requests, 15)
+        if self._wasted.total() >= 60:
+            raise ChatError(error)
+
+
+def resolve_url(base_url: str | None = None) -> str:
+    """The given base URL, or else OPENAI_BASE_URL, or else OpenAI's."""
+    url = (base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1").strip().rstrip("/")
+    if re.search("[@?#]", url):
+        raise ChatError("the base URL holds a login or a query: leave it out, and put the key in OPENAI_API_KEY")
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url.removesuffix("/chat/completions")
+    raise ChatError(f"{url!r} is not a base URL: write it like http://localhost:8080/v1")
 
 
 # One request
@@ -511,6 +489,11 @@ class _Pace:
                 self._paused_until = time.monotonic() + max(response.wait, _back_off(self._pauses))
                 self._turns_at_pause = self._turns
                 self._pauses += 1
+
+
+def _back_off(failures: int) -> float:
+    """0.5 s, 1 s, ... up to 8 s. The jitter keeps workers from coming back together."""
+    return 0.5 * 2 ** min(failures, 4) * random.uniform(0.75, 1)
 
 
 # Reading a response
