@@ -372,7 +372,7 @@ class _Connection:
             request["max_completion_tokens"] = body["max_tokens"]
         timeouts = 0
         while True:
-            turn = self._wait_for_turn()
+            turn = self._pace.wait_for_turn(self.stop)
             self._count("sent")
             response = self._within_timeout(request)
             if response.status == _TIMED_OUT:
@@ -411,13 +411,6 @@ class _Connection:
         if response.wait > _LONGEST_WAIT:
             advice = f"wait {response.wait:.0f} s"
         return ChatError(f"{self.url} fails ({response.reason}): {advice}, and run again to go on from here")
-
-    def _wait_for_turn(self) -> int:
-        while not self.stop.is_set():
-            if turn := self._pace.take_turn():
-                return turn
-            self.stop.wait(_POLL)
-        raise ChatError("stopped")
 
     def _within_timeout(self, request: _Request) -> _Response:
         """Post from another thread. requests only times each read, so a server that trickles bytes never trips it."""
@@ -459,14 +452,16 @@ class _Pace:
         self._refused_turns: set[int] = set()
         self._pauses = 0  # since the latest reply
 
-    def take_turn(self) -> int | None:
-        """The number of a request that may go now, counting from 1, or None if it is too early."""
-        with self._lock:
-            if time.monotonic() < max(self._next_at, self._paused_until):
-                return None
-            self._next_at = time.monotonic() + self._gap
-            self._turns += 1
-            return self._turns
+    def wait_for_turn(self, stop: threading.Event) -> int:
+        """Wait until a request may go, and return its number, counting from 1."""
+        while not stop.is_set():
+            with self._lock:
+                if time.monotonic() >= max(self._next_at, self._paused_until):
+                    self._next_at = time.monotonic() + self._gap
+                    self._turns += 1
+                    return self._turns
+            stop.wait(_POLL)
+        raise ChatError("stopped")
 
     def answered(self) -> None:
         with self._lock:
@@ -507,9 +502,10 @@ def _parse(raw: requests.Response, request: _Request, key: str) -> tuple[_Respon
     tokens = _number(_field(data, "usage", "total_tokens"))
     error = _field(data, "error") or _field(data, "choices", 0, "error")
     if raw.status_code == 200 and not error and _field(data, "choices", 0):
-        text, is_cut_off, error = _completion(data, request)
-        if not error:
-            return _Response(200, reply=Reply(_hide_key(text, key), tokens, truncated=is_cut_off)), tokens
+        reply = _completion(data, request)
+        if not reply.rejected:
+            return _Response(200, reply=replace(reply, text=_hide_key(reply.text, key), tokens=tokens)), tokens
+        error = reply.rejected
 
     status = raw.status_code
     if status == 200 and 400 <= _number(_field(error, "code")) < 600:  # OpenRouter reports errors under a 200
@@ -532,8 +528,8 @@ def _demanded_wait(raw: requests.Response) -> float:
     return 0
 
 
-def _completion(data: Any, request: _Request) -> tuple[str, bool, str]:
-    """The model's text, whether max_tokens cut it off, and the reason if it was the server that ended it."""
+def _completion(data: Any, request: _Request) -> Reply:
+    """The model's reply. It is `truncated` if max_tokens ended it, and `rejected` if the server did."""
     message = _field(data, "choices", 0, "message")
     text = _field(message, "content") or ""
     if isinstance(text, list):  # a list of parts
@@ -552,38 +548,37 @@ def _completion(data: Any, request: _Request) -> tuple[str, bool, str]:
     ending = str(_field(data, "choices", 0, "finish_reason") or "stop").lower()
     is_counted = read or _field(usage, "completion_tokens") is not None
     if ending == "length" and is_counted and written < cap - 4:  # a count may leave out a few special tokens
-        return "", False, f"the server's context is full after {written} of {cap} tokens, so it must be enlarged"
+        return Reply("", rejected=f"the server's context is full after {written} of {cap} tokens: enlarge it")
     if ending == "length" or written == cap:
-        return text, True, ""
+        return Reply(text, truncated=True)
     if ending not in ("stop", "eos", "end_turn"):
-        return "", False, f"the reply was interrupted, with the finish reason {ending}"
+        return Reply("", rejected=f"the reply was interrupted, with the finish reason {ending}")
     if not text.strip() and not written:
-        return "", False, "the reply holds no completion"
-    return text, False, ""
+        return Reply("", rejected="the reply holds no completion")
+    return Reply(text)
 
 
 def _hide_key(text: str, key: str) -> str:
-    """Hide each word that holds the key, or 12 characters of it. A placeholder such as "ollama" is too short."""
+    """Hide each word that holds 12 characters of the key, or all of a shorter one. "ollama" is too short to hide."""
     length = min(max(len(key), 8), 12)
-    for start in range(len(key) - length + 1):
-        text = _hide_words(text, key[start : start + length])
-    return text
+    return _hide_words(text, [key[i : i + length] for i in range(len(key) - length + 1)])
 
 
 def _hide_key_in_error(text: str, key: str) -> str:
     """An error may also quote a short key, or the ends of a long one, as in sk-Zq81...Jv5K."""
-    text = _hide_key(text, key)
-    if len(key) >= 4:
-        text = re.sub(rf"(?<![\w-]){re.escape(key)}(?![\w-])", "[key]", text)
-        text = re.sub(rf"[*.…]{re.escape(key[-4:])}\b", "[key]", text)
-    for piece in re.findall(r"(?=([a-zA-Z0-9]{4}))", key):
-        if not re.fullmatch("[a-z]+|[A-Z]+", piece):  # "proj" is also in "project", but "Jv5K" is in no word
-            text = _hide_words(text, piece)
+    if len(key) >= 4:  # the key as a word of its own, or its end after a mask
+        text = re.sub(rf"(?<![\w-]){re.escape(key)}(?![\w-])|[*.…]{re.escape(key[-4:])}\b", "[key]", text)
+    pieces = [key[i : i + 4] for i in range(len(key) - 3)]
+    # "proj" is also in "project", so a piece counts only if it mixes cases or holds a digit, as "Jv5K" does.
+    unusual = [piece for piece in pieces if piece.isalnum() and not re.fullmatch("[a-z]+|[A-Z]+", piece)]
+    return _hide_words(_hide_key(text, key), unusual)
+
+
+def _hide_words(text: str, pieces: list[str]) -> str:
+    for piece in pieces:
+        if piece in text:
+            text = re.sub(rf"(?<!\S)\S*{re.escape(piece)}\S*", "[key]", text)
     return text
-
-
-def _hide_words(text: str, piece: str) -> str:
-    return re.sub(rf"(?<!\S)\S*{re.escape(piece)}\S*", "[key]", text)
 
 
 def _field(data: Any, *path: str | int) -> Any:
