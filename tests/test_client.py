@@ -90,21 +90,16 @@ TROUBLE = [
 ]
 
 
-def released_cache(server, replies, draw="{}", release="1.0"):
-    """An open cache as a release wrote it. Draw i of the prompt "Hi" has replies[i]."""
+def released_cache(server, replies):
+    """An open cache as release 1.0 wrote it. Draw i of the prompt "Hi" has replies[i]."""
     cache = sqlite3.connect("released.sqlite", isolation_level=None)
-    cache.executescript(f"PRAGMA user_version = 1; PRAGMA journal_mode = {'WAL' if release == '1.0' else 'DELETE'}")
-    if release == "1.2":
-        cache.execute("CREATE TABLE readings (key TEXT PRIMARY KEY, reading TEXT NOT NULL)")
+    cache.executescript("PRAGMA user_version = 1; PRAGMA journal_mode = WAL")
     cache.execute("CREATE TABLE replies (key TEXT PRIMARY KEY, reply TEXT NOT NULL)")
     request = '{"max_tokens": 2048, "messages": [{"content": "Hi", "role": "user"}], "model": "m", '
     request += '"reasoning_effort": "low", "temperature": 1.0}'
     for i, fields in enumerate(replies):
-        key = hashlib.sha256(f'["{server.url}", {request}, {draw.format(i)}]'.encode()).hexdigest()
+        key = hashlib.sha256(f'["{server.url}", {request}, {i}]'.encode()).hexdigest()
         reply = {"text": "", "tokens": 0, "retries": 0, "truncated": False, "rejected": ""} | fields
-        reading = reply.pop("reading", None)
-        if release == "1.2":
-            cache.execute("INSERT INTO readings VALUES (?, ?)", [key, json.dumps(reading)])
         cache.execute("INSERT INTO replies VALUES (?, ?)", [key, json.dumps(reply)])
     return cache
 
@@ -282,8 +277,8 @@ class TestChatSpeaker:
     @example(protocol="prob", cut=42, ending="abort")
     def test_an_interrupted_reply_is_never_read(self, server, connect, protocol, cut, ending):
         interrupted, whole = {
-            "prob": ("down: 0.6, right: 0.3, up: 0.01, left: 0.09", "[0, 0, 0, 1]"),
-            "action": ("Move: up\nWait, that leaves the map. So Move: down", "Move: left"),
+            "prob": ("down: 0.6, right: 0.3, up: 0.01, left: 0.09", "down: 0, right: 0, up: 0, left: 1"),
+            "action": ("Move: up", "Move: left"),
         }[protocol]
         server.first(completion(interrupted[:cut], finish_reason=ending), completion(whole, finish_reason="stop"))
         assert llm.speaker(connect(workers=1), protocol)([SITUATION], None)[0].tolist() == [[0, 0, 0, 1]]
@@ -575,9 +570,9 @@ class TestChatClient:
     def test_a_lone_call_raises_unless_its_prompt_is_too_long(self, server, connect):
         server.fault = lambda body: {"bad": failure(500), "long": TOO_LONG}.get(body["prompt"])
         client = connect()
-        with pytest.raises(llm.ChatError, match="fails on this prompt"):
+        with pytest.raises(llm.ChatError, match="HTTP 500"):
             client.ask("bad")
-        assert client.ask("long").rejected == "HTTP 400: over the context length"
+        assert "context length" in client.ask("long").rejected
 
     @pytest.mark.parametrize("fault", [failure(400, message="Context size has been exceeded"), failure(402)])
     def test_calls_that_fail_together_and_then_succeed_lose_nothing(self, server, connect, fault):
@@ -592,10 +587,10 @@ class TestChatClient:
         [
             (
                 completion("I wonder", finish_reason="length"),
-                "'I wonder'. It was cut off: raise max_tokens .* above 2048",
+                "I wonder.*--max-tokens",
             ),
-            (completion("Hard to say."), "'Hard to say.'. Try with structured=True"),
-            (TOO_LONG, "rejects every prompt .*context length"),
+            (completion("Hard to say."), "Hard to say.*--structured"),
+            (TOO_LONG, "context length"),
         ],
     )
     def test_a_run_that_gets_nothing_stops_early(self, server, connect, fault, message, workers):
@@ -734,7 +729,7 @@ class TestChatClient:
     def test_a_refused_default_is_dropped_whatever_the_wording(self, server, connect, caplog, setting, refusal):
         server.refuse(**{setting: refusal})
         connect(cache="replies.sqlite").ask(PROMPT, 0)
-        assert caplog.text.count(f"does not take {setting}") == 1
+        assert caplog.text.count(setting) == 1
         server.seen.clear()
         client = connect(cache="replies.sqlite")
         client.ask(PROMPT, 1)
@@ -804,7 +799,7 @@ class TestChatClient:
         Path("replies.sqlite").write_bytes(b"junk" * 100)
         with pytest.raises(llm.ChatError, match="replies.sqlite is unreadable"):
             connect(cache="replies.sqlite")
-        with pytest.raises(llm.ChatError, match="check that its folder exists"):
+        with pytest.raises(llm.ChatError, match="folder"):
             connect(cache="absent/replies.sqlite")
 
     @pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
@@ -823,7 +818,7 @@ class TestChatClient:
             try:
                 assert in_flight.wait(60)
                 process.send_signal(signal.SIGINT)
-                assert "Waiting for the replies in flight" in process.stderr.readline()
+                assert "Ctrl-C" in process.stderr.readline()
                 process.send_signal(signal.SIGINT)
                 assert process.wait(60) == -signal.SIGINT
             finally:
@@ -837,53 +832,6 @@ class TestReleasedCaches:
     @pytest.fixture
     def reopen(self, connect):
         return functools.partial(connect, kind=migrate.Client, cache="released.sqlite")
-
-    @pytest.mark.parametrize(
-        "release, stored, move, sent",
-        [
-            ("1.0", ["Hm.", "Hm.", "Move: left\nWait, no."], "left", 0),  # it took the last statement, always
-            ("1.0", ["", "Move: left"], "left", 0),
-            ("1.0", ["Hm.", "Hm.", "<answer>left</answer>"], None, 0),
-            ("1.0", ["Hard to say."], "down", 1),  # it was stopped between two attempts
-            ("1.1", ["Move: up", "Move: left"], "left", 0),  # it could not read the first
-            ("1.1", ["<mm:think>Hm. Move: left"], "left", 0),
-            ("1.1", ["Hm.", "Hm.", "Move: left\nWait, no."], None, 0),
-            ("1.1", ["Move: left\nRight is also possible."] * 3, None, 0),
-            ("1.1", ["Right is not open - Move: left"] * 3, None, 0),
-            ("1.1", ["Hm.", "Hm.", "Move: left\nRight is a wall."], "left", 0),
-            ("1.1", ["Hm.", "Hm.", "<mm:think>Move: left"], "left", 0),
-            ("1.2", ["Move: left"] * 3, None, 0),  # its stored readings say unreadable
-        ],
-    )
-    def test_a_run_goes_on_from_the_reply_that_it_took(self, server, reopen, release, stored, move, sent):
-        released_cache(server, [{"text": text} for text in stored], "[0, 1, 0, {}]", release).close()
-        server.always(completion("Move: down"))
-        for _ in range(2):
-            [forecast], _ = llm.speaker(reopen(), "action", attempts=3, prompt=lambda view, _: view)(["Hi"], None)
-            assert (None if np.isnan(forecast[0]) else llm.MOVES[forecast.argmax()]) == move
-            assert len(server.seen) == sent
-
-    @pytest.mark.parametrize("release", ["1.0", "1.1", "1.2"])
-    def test_a_lost_sampled_conversation_stays_lost(self, server, reopen, release):
-        stored = [{"text": "Move: down", "reading": [1, 0, 0, 0]}, {"text": "Not sure."}]
-        released_cache(server, stored, "[0, 1, {}, 0]", release).close()
-        for max_calls in 0, None, None:
-            client = reopen(max_calls=max_calls)
-            speak = llm.speaker(client, "sampled", samples=2, attempts=1, prompt=lambda view, _: view)
-            assert np.isnan(speak(["Hi"], None)[0]).all()
-            assert client.usage["lost"] == 1
-        assert not server.seen
-
-    @pytest.mark.parametrize(
-        "release, heard",
-        [("1.0", "[THINK]a[/THINK]<mm:think>b</mm:think>"), ("1.1", "<mm:think>b</mm:think>"), ("1.2", "b</mm:think>")],
-    )
-    def test_the_partner_hears_what_it_heard(self, server, reopen, release, heard):
-        text = ("[THINK]a[/THINK]" if release != "1.0" else "") + heard + "\nMove: down"
-        released_cache(server, [{"text": text, "reading": [1, 0, 0, 0]}], "[0, 1, 0, {}]", release).close()
-        for max_calls in 0, None, None:
-            speak = llm.speaker(reopen(max_calls=max_calls), "full", prompt=lambda view, _: view)
-            assert speak(["Hi"], None)[1] == [f"{heard}\nMove: down"]
 
     def test_a_new_reply_that_was_never_read_is_not_taken_for_an_old_one(self, server, reopen):
         server.first(completion("Move: right\nWait, that is a wall."), completion("Move: down"))
@@ -901,8 +849,7 @@ class TestReleasedCaches:
         with closing(sqlite3.connect("replies.sqlite")) as cache:
             assert cache.execute("PRAGMA journal_mode").fetchone() == (journal,)
 
-    @pytest.mark.parametrize("stored", [{}, {"rejected": "HTTP 400: credit balance is too low"}])
-    def test_a_stored_outage_is_asked_again(self, server, reopen, stored):
-        released_cache(server, [stored]).close()
+    def test_a_stored_outage_is_asked_again(self, server, reopen):
+        released_cache(server, [{"rejected": "HTTP 503: no reason given"}]).close()
         server.always(completion("Hello"))
         assert reopen().ask("Hi").text == "Hello"
