@@ -58,7 +58,7 @@ class Server(ThreadingHTTPServer):
         self.command = f"llm --model scripted --base-url {self.url} --preset smoke"
         self.fault = lambda body: None
         self.seen = []
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.002], daemon=True).start()
 
     def first(self, *responses):
         queue = list(responses)

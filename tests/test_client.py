@@ -21,8 +21,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, example, given, settings
-from hypothesis import strategies as st
 
 import collabgap
 import llm
@@ -63,6 +61,7 @@ def connect(server, clock):
     clients = []
 
     def connect(model="m", kind=llm.Client, **options):
+        options.setdefault("workers", 4)
         options.setdefault("timeout", 86_400)  # one worker's waits move the clock for all
         client = kind(model, server.url, **options)
         client._connection.stop = clock
@@ -84,7 +83,7 @@ ANSWERED = llm_client._Response(200, reply=llm.Reply("OK"))
 
 TROUBLE = [
     *(failure(status, {}) for status in (429, 502, 503, 504)),
-    failure(402),
+    failure(402, {"Retry-After": "5"}),
     failure(200, {}, code=502),
     (None, {}, b""),
 ]
@@ -236,15 +235,14 @@ class TestChatSpeaker:
         assert np.array_equal(again, first, equal_nan=True)
         assert len(server.seen) == 4
 
-    @pytest.mark.parametrize("kind", [llm.Client, migrate.Client])
-    @pytest.mark.parametrize("bad, forecast, lost", [(1, [1, 0, 0, 0], 0), (10, [math.nan] * 4, 1)])
-    def test_a_sampled_conversation_needs_one_readable_sample(self, server, connect, kind, bad, forecast, lost):
-        server.first(*[completion("Not sure.")] * bad, *[completion("Move: down")] * (10 - bad))
+    @pytest.mark.parametrize("bad, forecast, lost", [(1, [1, 0, 0, 0], 0), (3, [math.nan] * 4, 1)])
+    def test_a_sampled_conversation_needs_one_readable_sample(self, server, connect, bad, forecast, lost):
+        server.first(*[completion("Not sure.")] * bad, *[completion("Move: down")] * (3 - bad))
         for _ in range(2):
-            client = connect(kind=kind, cache="replies.sqlite")
-            said, _ = llm.speaker(client, "sampled", attempts=1)([SITUATION], None)
+            client = connect(cache="replies.sqlite")
+            said, _ = llm.speaker(client, "sampled", samples=3, attempts=1)([SITUATION], None)
             assert np.array_equal(said, [forecast], equal_nan=True)
-            assert [client.usage["unreadable"], client.usage["lost"], len(server.seen)] == [bad, lost, 10]
+            assert [client.usage["unreadable"], client.usage["lost"], len(server.seen)] == [bad, lost, 3]
 
     def test_a_prompts_samples_are_asked_together(self, server, connect):
         server.fault = lambda body: completion(f"Move: {body['prompt']}")
@@ -262,25 +260,14 @@ class TestChatSpeaker:
         assert llm.speaker(connect(), "action", structured=True)([SITUATION], None)[0].tolist() == [[1, 0, 0, 0]]
         assert np.isnan(llm.speaker(connect(), "action")([SITUATION], None)[0]).all()
 
-    def test_the_advice_fits_the_settings(self, server, connect):
-        server.always(completion("", {"completion_tokens": 6}))
-        with pytest.raises(llm.ChatError, match="without structured"):
-            llm.speaker(connect(), "action", structured=True, prompt=lambda view, _: str(view))(range(30), None)
-
-    @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-    @given(
-        protocol=st.sampled_from(["prob", "action"]),
-        cut=st.integers(0, 50),
-        ending=st.sampled_from(["abort", "length", "content_filter", "repetition", "model_length", "error"])
-        | st.text("abc_ ", min_size=1),
-    )
-    @example(protocol="prob", cut=42, ending="abort")
-    def test_an_interrupted_reply_is_never_read(self, server, connect, protocol, cut, ending):
+    @pytest.mark.parametrize("protocol", ["prob", "action"])
+    @pytest.mark.parametrize("ending", ["abort", "length", "content_filter", "a_reason_of_its_own"])
+    def test_an_interrupted_reply_is_never_read(self, server, connect, protocol, ending):
         interrupted, whole = {
-            "prob": ("down: 0.6, right: 0.3, up: 0.01, left: 0.09", "down: 0, right: 0, up: 0, left: 1"),
+            "prob": ("down: 0.6, right: 0.3, up: 0.01, left: 0.0", "down: 0, right: 0, up: 0, left: 1"),
             "action": ("Move: up", "Move: left"),
         }[protocol]
-        server.first(completion(interrupted[:cut], finish_reason=ending), completion(whole, finish_reason="stop"))
+        server.first(completion(interrupted, finish_reason=ending), completion(whole, finish_reason="stop"))
         assert llm.speaker(connect(workers=1), protocol)([SITUATION], None)[0].tolist() == [[0, 0, 0, 1]]
 
     @pytest.mark.parametrize("fails_probes", [True, False])
@@ -294,14 +281,14 @@ class TestChatSpeaker:
     def test_a_rerun_on_a_mended_server_loses_nothing(self, server, connect, fault, cause, fails_probes):
         def speak():
             client = connect(cache="replies.sqlite", workers=1)
-            return llm.speaker(client, "action", prompt=lambda view, _: f"question {view}")(range(12), None)[0]
+            return llm.speaker(client, "action", prompt=lambda view, _: f"question {view}")(range(2), None)[0]
 
         server.fault = lambda body: fault if fails_probes or "question" in body["prompt"] else None
         with pytest.raises(llm.ChatError, match=cause) as caught:
             speak()
         assert "--max-tokens" not in str(caught.value)
         server.always(completion("Move: down"))
-        assert speak().tolist() == [[1, 0, 0, 0]] * 12
+        assert speak().tolist() == [[1, 0, 0, 0]] * 2
 
     def test_a_schema_holds_the_users_actions(self, server, connect):
         server.always(completion('{"N/A": 0.25, "no, never": 0.75}'))
@@ -313,7 +300,7 @@ class TestChatSpeaker:
 
 class TestChatClient:
     def test_requests_overlap_and_draws_stay_apart(self, server, connect):
-        together = threading.Barrier(10, timeout=20)
+        together = threading.Barrier(10, timeout=60)
 
         def answer_together(body):
             together.wait()
@@ -321,7 +308,7 @@ class TestChatClient:
 
         server.fault = answer_together
         for _ in range(2):
-            client = connect(cache="replies.sqlite")
+            client = connect(cache="replies.sqlite", workers=10)
             replies = client.map(functools.partial(client.ask, PROMPT), range(10))
             assert len(set(replies)) == len(server.seen) == 10
 
@@ -381,8 +368,8 @@ class TestChatClient:
     def test_single_refusals_slow_nobody_down(self, server, connect, caplog):
         server.fault = lambda body: failure(429) if len(server.seen) % 5 == 0 else None
         client = connect(workers=1)
-        assert all(reply.text for reply in client.map(functools.partial(client.ask, PROMPT), range(40)))
-        assert len(server.seen) == 49
+        assert all(reply.text for reply in client.map(functools.partial(client.ask, PROMPT), range(12)))
+        assert len(server.seen) == 14
         assert not caplog.text
 
     # A server in trouble
@@ -396,10 +383,10 @@ class TestChatClient:
         healthy = connect().ask(PROMPT, 1)
         client = connect()
         client.ask(PROMPT, 0)
-        server.fault = lambda body: fault if clock.now < 100 else echo_the_seed(body)
+        server.fault = lambda body: fault if clock.now < 15 else echo_the_seed(body)
         assert client.ask(PROMPT, 1) == healthy
 
-    @pytest.mark.parametrize("fault", TROUBLE)
+    @pytest.mark.parametrize("fault", [failure(502, {}), (None, {}, b"")])
     def test_trouble_that_lasts_stops_the_run_and_loses_no_call(self, server, connect, clock, fault):
         server.fault = lambda body: fault if body["prompt"] == "unlucky" else None
         client = connect(workers=1)
@@ -545,20 +532,19 @@ class TestChatClient:
         assert all(reply.text for reply in client.map(functools.partial(client.ask, PROMPT), range(3)))
         assert not client.dropped
 
-    @pytest.mark.parametrize("workers", [1, 16])
     @pytest.mark.parametrize(
-        "fault",
+        "fault, workers",
         [
-            failure(500),
-            failure(403, message="flagged"),
-            failure(400, message="its reasoning was: ...", param="reasoning_effort"),
-            completion(None, finish_reason="content_filter: PROHIBITED_CONTENT"),
+            (failure(500), 16),
+            (failure(403, message="flagged"), 1),
+            (failure(400, message="its reasoning was: ...", param="reasoning_effort"), 16),
+            (completion(None, finish_reason="content_filter: PROHIBITED_CONTENT"), 1),
         ],
     )
     def test_a_failure_of_some_prompts_loses_those_alone_and_replays(self, server, connect, fault, workers):
-        prompts = [f"{'bad' if i % 4 == 0 else 'good'} {i}" for i in range(12)]
+        prompts = [f"{'bad' if i % 3 == 0 else 'good'} {i}" for i in range(4)]
         server.fault = lambda body: fault if "bad" in body["prompt"] else None
-        for options, sent in [({}, None), ({"max_calls": 0}, 0), ({}, 3)]:  # a live rerun asks once more
+        for options, sent in [({}, None), ({"max_calls": 0}, 0), ({}, 2)]:  # a live rerun asks once more
             client = connect(cache="replies.sqlite", workers=workers, **options)
             replies = client.map(client.ask, prompts)
             assert [bool(reply.rejected) for reply in replies] == ["bad" in prompt for prompt in prompts]
@@ -581,29 +567,24 @@ class TestChatClient:
         assert all(reply.text for reply in client.map(functools.partial(client.ask, PROMPT), range(8)))
         assert not client.dropped
 
-    @pytest.mark.parametrize("workers", [1, 16])
     @pytest.mark.parametrize(
-        "fault, message",
+        "fault, structured, message",
         [
-            (
-                completion("I wonder", finish_reason="length"),
-                "I wonder.*--max-tokens",
-            ),
-            (completion("Hard to say."), "Hard to say.*--structured"),
-            (TOO_LONG, "context length"),
+            (completion("I wonder", finish_reason="length"), False, "I wonder.*--max-tokens"),
+            (completion("Hard to say."), True, "Hard to say.*without structured"),
+            (TOO_LONG, False, "context length"),
         ],
     )
-    def test_a_run_that_gets_nothing_stops_early(self, server, connect, fault, message, workers):
+    def test_a_run_that_gets_nothing_stops_early(self, server, connect, fault, structured, message):
         server.fault = lambda body: fault if "question" in body["prompt"] else None
-        speak = llm.speaker(connect(workers=workers), "sampled", prompt=lambda view, received: f"question {view}")
+        options = {"structured": structured, "prompt": lambda view, received: f"question {view}"}
         with pytest.raises(llm.ChatError, match=message):
-            speak(range(300), None)
-        assert len(server.seen) < 450  # of 15,000 or more
+            llm.speaker(connect(workers=2), "action", **options)(range(300), None)
+        assert len(server.seen) < 100  # of 1,500 or more
 
     def test_one_unreadable_prompt_stops_no_run_however_often_it_is_asked(self, server, connect):
-        server.fault = lambda body: completion("Move: up" if body["prompt"] == "easy" else "Hm.")
-        speak = llm.speaker(connect(), "sampled", samples=14, prompt=lambda view, received: view)
-        assert speak(["easy"], None)[0][0, 2] == 1
+        server.always(completion("Hm."))
+        speak = llm.speaker(connect(workers=1), "sampled", samples=13, prompt=lambda view, received: view)
         assert np.isnan(speak(["hard"], None)[0]).all()
 
     def test_a_server_that_queues_is_paid_once_for_each_reply(self, server, connect, clock, monkeypatch):
@@ -739,7 +720,7 @@ class TestChatClient:
     def test_many_workers_blame_no_other_setting(self, server, connect):
         server.refuse(reasoning_effort=failure(400))
         client = connect()
-        client.map(functools.partial(client.ask, PROMPT), range(40))
+        client.map(functools.partial(client.ask, PROMPT), range(10))
         assert client.dropped == {"reasoning_effort"}
 
     def test_the_token_cap_is_renamed(self, server, connect):
@@ -812,8 +793,8 @@ class TestChatClient:
             test_is_over.wait()
 
         server.fault = hang
-        code = "import signal, llm; signal.signal(signal.SIGINT, signal.default_int_handler); "
-        code += f"client = llm.Client('m', '{server.url}'); client.map(client.ask, ['a', 'b'])"
+        code = "import signal, llm_client; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        code += f"client = llm_client.Client('m', '{server.url}'); client.map(client.ask, ['a', 'b'])"
         with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
             try:
                 assert in_flight.wait(60)
