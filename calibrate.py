@@ -67,7 +67,7 @@ _BATCH = 256
 class MLP:
     """The paper's calibrator: Linear(d or 2d → 16d), GELU, Linear(→ d) on raw probabilities, fitted by cross-entropy.
 
-    The whitening, the penalty and the number of steps in fit() are our choices, and leave that model as it is.
+    The authors take 10,000 steps of AdamW at 1e-4. fit() trains the same model our way, in far fewer steps.
     `actions` may name the columns of p. The labels may then be those names, as text.
     """
 
@@ -128,7 +128,7 @@ class _Layers(NamedTuple):
 def _forward(weights: _Weights, x: np.ndarray) -> _Layers:
     """Linear, GELU, Linear. NumPy has no normal distribution function, so GELU takes its usual sigmoid form."""
     z = x @ weights["w1"] + weights["b1"]
-    gate = 0.5 + 0.5 * np.tanh(0.851 * z.astype(np.float32))  # sigmoid(1.702 z), written so that it cannot overflow
+    gate = 0.5 + 0.5 * np.tanh(1.702 / 2 * z.astype(np.float32))  # sigmoid(1.702 z), in a form that cannot overflow
     hidden = z * gate
     logits = hidden @ weights["w2"] + weights["b2"]
     return _Layers(x, z, gate, hidden, logits)
@@ -256,7 +256,7 @@ class Calibrator:
 
 
 def _identity(actions: list[str], uses_prev: bool) -> Calibrator:
-    """A calibrator that passes reports on as they are."""
+    """A calibrator that passes reports on as they are. `train.py calibrate` stores it for a round without repair."""
     # A fit on one row gives a network whose output is zero. Its map is then replaced by one that changes nothing.
     uniform = np.full((1, len(actions)), 1 / len(actions))
     calibrator = Calibrator(actions=actions).fit(uniform, [str(actions[0])], uniform if uses_prev else None)
@@ -319,8 +319,10 @@ def _log_losses(logits: np.ndarray, outcome: np.ndarray) -> np.ndarray:
     return np.log(np.exp(shifted).sum(1)) - (shifted * outcome).sum(1)
 
 
-# The map's parameters are one vector: these six, and then an intercept for each action.
-# With all of them at zero, the map changes nothing but reported zeros.
+# The map is  softmax(power · log unbiased(p, prev) + prev_power · log prev + intercepts).
+#
+# Its parameters are one vector, theta: these six, and then an intercept for each action. With theta = 0, the map
+# changes nothing but reported zeros. The constants beside a parameter set its scale, so that one prior suits all.
 _LOG_GAIN = 0  # log(1 / c)
 _ANCHORING = 1  # λ
 _LOG_POWER = 2  # log(1 / temperature)
@@ -328,16 +330,17 @@ _PREV_POWER = 3  # the weight of log(prev) in the logits
 _SMOOTHING = 4  # how gently negative probabilities are made positive
 _ZERO_VALUE = 5  # what a reported 0 stands for
 _INTERCEPTS = 6
+_TEMPERATURE = [_ZERO_VALUE, _LOG_POWER]  # the parameters of temperature scaling
 
 
-def _map_logits(theta: np.ndarray, zero: float, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
+def _map_logits(theta: np.ndarray, underflow: float, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
     """The map with parameters theta: invert §4's bias, then apply a temperature and weigh in prev.
 
     The inverse treats all probabilities below 1e-12 alike, though naive Bayes, for one, says much with them. A model
-    with zero > 0 skips the inverse and takes the exact logarithm, where `zero` stands in for a 0 that has underflowed.
+    with underflow > 0 skips the inverse and takes the exact logarithm, with that number in place of any 0.
     """
-    if zero:
-        report = np.where(p == 0, zero, p)
+    if underflow:
+        report = np.where(p == 0, underflow, p)
     else:
         report = _unbiased(theta, p, prev)
     logits = np.exp(theta[_LOG_POWER]) * np.log(report) + theta[_INTERCEPTS:] / 2
@@ -362,11 +365,11 @@ def _unbiased(theta: np.ndarray, p: np.ndarray, prev: np.ndarray | None) -> np.n
 
 
 def _mapped(weights: _Weights, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
-    """The map's forecast: the weighted mean over its fitted models. Files store their thetas under "knobs"."""
-    zeros = weights.get("zeros", np.zeros(len(weights["shares"])))  # a file may lack this key
+    """The map's forecast: the weighted mean over its fitted models. Files call theta "knobs", and underflow "zeros"."""
+    underflows = weights.get("zeros", np.zeros(len(weights["shares"])))  # the first files had no such key
     forecast = np.zeros(p.shape)
-    for share, theta, zero in zip(weights["shares"], weights["knobs"], zeros, strict=True):
-        forecast += share * _softmax(_map_logits(theta, zero, p, prev))
+    for share, theta, underflow in zip(weights["shares"], weights["knobs"], underflows, strict=True):
+        forecast += share * _softmax(_map_logits(theta, underflow, p, prev))
     return forecast
 
 
@@ -374,7 +377,7 @@ class _Model(NamedTuple):
     """A part of the map. Its parameters have normal priors around zero."""
 
     free: list[int]  # the parameters that are fitted. The others stay at zero.
-    zero: float = 0.0  # see _map_logits
+    underflow: float = 0.0  # see _map_logits
     intercept_prior: float = 1.0  # the intercepts' standard deviation. That of the others is 1.
 
 
@@ -392,24 +395,23 @@ def _fit_map(p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None, group:
     models = _models(p, prev)
     fits = [_fit_model(model, p, outcome, prev, row_weight) for model in models]
     best = models[np.argmax([log_evidence for _, log_evidence in fits])]
-    temperature = models[1]
 
     # Intercepts: small ones for a favourite action, and large ones for reports that are far off as a whole
     intercepts = list(range(_INTERCEPTS, _INTERCEPTS + d))
-    for base, prior in (best, 1.0), (temperature, 10.0):
-        models.append(_Model(base.free + intercepts, base.zero, prior))
+    for base, prior in (best, 1.0), (_Model(_TEMPERATURE), 10.0):
+        models.append(_Model(base.free + intercepts, base.underflow, prior))
         fits.append(_fit_model(models[-1], p, outcome, prev, row_weight))
 
     thetas = np.array([theta for theta, _ in fits])
-    zeros = np.array([model.zero for model in models])
+    underflows = np.array([model.underflow for model in models])
     [shares] = _softmax(np.array([[log_evidence for _, log_evidence in fits]]))
     kept = shares > 1e-3
-    return {"knobs": thetas[kept], "zeros": zeros[kept], "shares": shares[kept]}
+    return {"knobs": thetas[kept], "zeros": underflows[kept], "shares": shares[kept]}
 
 
 def _models(p: np.ndarray, prev: np.ndarray | None) -> list[_Model]:
     """The models without intercepts."""
-    temperatures = [[_ZERO_VALUE, _LOG_POWER]]
+    temperatures = [_TEMPERATURE]
     inverses = [[_ZERO_VALUE, _LOG_GAIN, _SMOOTHING]]  # of §4's c
     if prev is not None:
         temperatures.append([_ZERO_VALUE, _LOG_POWER, _PREV_POWER])
@@ -419,7 +421,7 @@ def _models(p: np.ndarray, prev: np.ndarray | None) -> list[_Model]:
     models = [_Model(free) for free in [honest, *temperatures, *inverses]]
     least = p[p > 0].min()
     if least < 1e-12:  # the temperatures again, on exact logarithms
-        models += [_Model(free, zero=least) for free in temperatures]
+        models += [_Model(free, underflow=least) for free in temperatures]
     return models
 
 
@@ -443,13 +445,13 @@ def _fit_model(
     precision = np.where(np.array(free) >= _INTERCEPTS, model.intercept_prior**-2, 1)  # of the prior
 
     def loss(theta: np.ndarray) -> float:
-        log_loss = _log_losses(_map_logits(theta, model.zero, p, prev), outcome).sum()
+        log_loss = _log_losses(_map_logits(theta, model.underflow, p, prev), outcome).sum()
         return row_weight * log_loss + precision @ theta[free] ** 2 / 2
 
     theta = np.zeros(_INTERCEPTS + p.shape[1])
     current = loss(theta)
     for _ in range(40):
-        gradient, curvature = _derivatives(theta, free, model.zero, p, outcome, prev)
+        gradient, curvature = _derivatives(theta, free, model.underflow, p, outcome, prev)
         gradient = row_weight * gradient + precision * theta[free]
         curvature = row_weight * curvature + np.diag(precision)
         step = np.zeros_like(theta)
@@ -468,17 +470,17 @@ def _fit_model(
 
 
 def _derivatives(
-    theta: np.ndarray, free: list[int], zero: float, p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None
+    theta: np.ndarray, free: list[int], underflow: float, p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The summed log loss's gradient and Gauss–Newton curvature. Any intercepts come last in `free`, all together."""
-    logits = _map_logits(theta, zero, p, prev)
+    logits = _map_logits(theta, underflow, p, prev)
     q = _softmax(logits).T  # (d, n)
     slopes = []  # of log q in each parameter but the intercepts, by finite differences
     for parameter in free:
         if parameter < _INTERCEPTS:
             moved = theta.copy()
             moved[parameter] += 1e-7
-            slope = (_map_logits(moved, zero, p, prev) - logits).T / 1e-7  # (d, n)
+            slope = (_map_logits(moved, underflow, p, prev) - logits).T / 1e-7  # (d, n)
             slopes.append(slope - (slope * q).sum(0))
     jacobian = np.reshape(slopes, (len(slopes), -1))  # (parameters, d × n)
     gradient = -jacobian @ outcome.T.ravel()
@@ -519,7 +521,7 @@ class Bias:
     confidence_ci: tuple[float, float]
     anchoring: float | None
     anchoring_ci: tuple[float, float] | None
-    clipped: bool  # over 1% of the reports hold a zero. Clipping pulls the estimate of c toward 1.
+    clipped: bool  # over 1% of the reports hold a zero. Clipping distorts both estimates and their intervals.
 
     @property
     def identified(self) -> bool:
@@ -583,6 +585,8 @@ class FileError(ValueError):
 
 def save(path: str | Path, calibrators: Sequence[MLP | Calibrator]) -> None:
     """Write fitted calibrators, such as one for each round, to one JSON file."""
+    if isinstance(calibrators, MLP | Calibrator):
+        raise ValueError("save() takes a list: pass [calibrator]")
     entries = [_entry(calibrator) for calibrator in calibrators]
     temporary = Path(f"{path}.{os.getpid()}.tmp")  # an interrupted write leaves the old file whole
     try:
@@ -667,7 +671,7 @@ def _probabilities(x: Any, name: str) -> np.ndarray:
     if hasattr(x, "keys") or hasattr(x, "columns"):  # nothing here reads names, so their order would decide silently
         raise ValueError(f"{name} is a {type(x).__name__}: give an array, such as frame[columns].to_numpy()")
     p = np.atleast_2d(np.asarray(x).astype(float, copy=False))
-    way_out = f"give rows of probabilities that sum to 1. For two actions: np.column_stack([1 - {name}, {name}])"
+    way_out = f"give rows of numbers ≥ 0 that sum to 1. For two actions: np.column_stack([1 - {name}, {name}])"
     if p.ndim != 2 or p.shape[1] < 2:
         raise ValueError(f"{name} has shape {np.shape(x)}: {way_out}")
     total = p.sum(1)
@@ -693,7 +697,7 @@ def _named_positions(y: np.ndarray, d: int, actions: list[str]) -> np.ndarray:
     if len(names) != d:
         raise ValueError(f"p has {d} actions, and there are {len(names)} names: give one for each column")
     # Is True the second action among yes and no? Is 1 the second among 1 and 2?
-    has_other_numbers = any(name.isdigit() and int(name) != i for i, name in enumerate(names))
+    has_other_numbers = any(name.removesuffix(".0").isdigit() and float(name) != i for i, name in enumerate(names))
     if y.dtype == bool or (has_other_numbers and y.dtype.kind in "iuf"):
         raise ValueError(f"the labels may be positions or names among {names!r:.60}: give the names, as text")
     position = {name: i for i, name in enumerate(names)}

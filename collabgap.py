@@ -289,14 +289,18 @@ def cross_fit_rounds(
         inputs = view[few], _take(received, few)
         samples.append((inputs, speakers[k](*inputs)[0]))
         received = sent
-
     for speaker, (inputs, forecast) in zip(speakers, samples, strict=True):
-        now, _ = speaker(*inputs)
-        again, _ = speaker(*inputs)
-        is_random = not np.allclose(now, again, equal_nan=True)
-        if not is_random and not np.allclose(now, forecast, equal_nan=True):
-            raise ValueError("a later round's fit changed an earlier round's speaker: let fit() make a new model")
+        _check_unchanged(speaker, inputs, forecast)
     return speakers
+
+
+def _check_unchanged(speaker: Speaker, inputs: tuple[Any, Any], forecast: np.ndarray) -> None:
+    """If fit() refits one model for two rounds, the earlier speaker no longer gives the forecast that it gave."""
+    now, _ = speaker(*inputs)
+    again, _ = speaker(*inputs)
+    is_random = not np.allclose(now, again, equal_nan=True)
+    if not is_random and not np.allclose(now, forecast, equal_nan=True):
+        raise ValueError("a later round's fit changed an earlier round's speaker: let fit() make a new model")
 
 
 def _out_of_fold_messages(
@@ -380,7 +384,7 @@ def interval(
         raise ValueError("rng has an entry for each value: if these are groups, pass them as groups=")
     if groups is not None:
         _check_same_rows("the values and the groups", values, groups)
-        # One value for each group: how far it pulls the mean. These are independent, and have the same mean.
+        # Each of the G groups becomes one value, mean + G / n · Σ (value − mean). These are independent.
         pull = np.bincount(_group_numbers(groups), values - values.mean())
         if len(pull) == 1:  # one group says nothing about the spread
             return -np.inf, np.inf
@@ -415,20 +419,23 @@ def _distributions(x: Any, name: str = "the forecast") -> np.ndarray:
     p = np.asarray(x).astype(float, copy=False)
     if p.ndim != 2 or p.shape[1] < 2:
         raise ValueError(f"{name} has shape {p.shape}: give (rows, actions), with two or more actions")
-    bad = np.abs(p.sum(1) - 1) > 0.1 + 1e-6  # a missing row passes
+    bad = np.abs(p.sum(1) - 1) > 0.1 + 1e-6  # this allows for rounded reports, and for missing rows
     if bad.any():
         raise ValueError(f"row {bad.argmax()} of {name} has sum {p[bad][0].sum():g}: give probabilities that sum to 1")
     return p
 
 
 def _sent_forecast(speaker: Speaker, view: Any, received: Any) -> np.ndarray:
-    """The speaker's forecast, which must also be its message. A copy will do, unless it could be an action too."""
+    """The speaker's forecast, which must also be its message."""
     forecast, message = speaker(view, received)
     p = _distributions(forecast)
-    is_uncertain = ((p > 0) & (p < 1)).any()
+    is_uncertain = ((p > 0) & (p < 1)).any()  # a copy of a one-hot forecast could be the action protocol's message
     if message is forecast or (is_uncertain and np.array_equal(message, p, equal_nan=True)):
         return p
-    raise ValueError("the message is not the forecast: use protocol(reporting(…)), or calibrate_rounds(…, protocol=)")
+    raise ValueError(
+        "the message is not the forecast itself: return (p, p), and put any protocol around it, "
+        "as in sending_actions(reporting(…)) or calibrate_rounds(…, protocol=sending_actions)"
+    )
 
 
 def _except_on_missing_rows(transform: Retelling, p: np.ndarray, received: Any) -> np.ndarray:
@@ -447,7 +454,7 @@ def _positions(labels: Any, actions: int) -> np.ndarray:
         raise ValueError(f"the labels have shape {y.shape}: give one for each row")
     for label in dict.fromkeys(y.tolist()):
         if label not in range(actions):
-            raise ValueError(f"label {label!r:.40} is not an action: number the actions from 0 to {actions - 1}")
+            raise ValueError(f"label {label!r:.40} is not an action: number the actions 0, 1, 2… as the columns are")
     return y.astype(int)
 
 

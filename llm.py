@@ -66,7 +66,11 @@ class Situation:
 
     grid: Sequence[str]  # rows of @ * . # ?
     moves: Sequence[str]  # so far
-    draw: Any = 0
+    draw: Any = None  # equal prompts with one draw share a reply. Without it, those of a batch are independent.
+
+    def __post_init__(self) -> None:
+        if isinstance(self.grid, str) or not set(self.moves) <= set(MOVES):
+            raise ChatError(f"{self!r:.90} is no situation: give a list of rows, and moves among {', '.join(MOVES)}")
 
 
 def prompt(situation: Situation, protocol: str, received: Any = None, digits: int = 2) -> str:
@@ -129,8 +133,12 @@ def speaker(
 ) -> Callable[[Sequence[Any], Any], tuple[np.ndarray, Any]]:
     """One round's speaker for collabgap.converse. With no readable reply the forecast is NaN and the conversation ends.
 
+    Give each round its number: it is part of the cache's key, so that two rounds with one prompt get two replies.
+    `digits` are the decimals of a probability in the maze prompt.
+
     For a task of your own, name its `actions` and give prompt(view, received), the text to send for one world.
-    There, `received` is None in round 1, the partner's reply under "full", and otherwise a row of its forecast.
+    There, `received` is None in round 1, the partner's reply under "full", and otherwise a row of its forecast,
+    which is one-hot under "action".
     """
     _check_speaker(protocol, samples, attempts, actions, prompt)
     read_forecast = read_move
@@ -142,7 +150,7 @@ def speaker(
     if structured:  # ours: the server holds its replies to JSON
         schema = _schema(protocol, actions)
 
-    def maze_prompt(situation: Situation, received: Any) -> str:
+    def default_prompt(situation: Situation, received: Any) -> str:
         return _maze_prompt(situation, protocol, received, digits)
 
     def read(reply: str) -> tuple[list[float] | None, str]:
@@ -157,7 +165,7 @@ def speaker(
         return client._first_readable(call.prompt, [call.draw, round, call.sample], schema, attempts, read)
 
     def speak(views: Sequence[Any], received: Any) -> tuple[np.ndarray, Any]:
-        calls = _calls(prompt or maze_prompt, views, received, samples)
+        calls = _calls(prompt or default_prompt, views, received, samples)
         replies = client.map(ask, calls)
 
         readable: dict[int, list[list[float]]] = {call.world: [] for call in calls}
@@ -183,9 +191,9 @@ def speaker(
 
 def rare_action_rule(p: np.ndarray, previous: Any = None) -> np.ndarray:
     """App. E.3's baseline: a forecast whose mode is up or left becomes (0.5, 0.5, 0, 0)."""
-    mode = p.argmax(1)
+    mode = np.argmax(p, axis=-1)
     is_rare = (mode == MOVES.index("up")) | (mode == MOVES.index("left"))
-    return np.where(is_rare[:, None], [0.5, 0.5, 0, 0], p)
+    return np.where(is_rare[..., None], [0.5, 0.5, 0, 0], p)
 
 
 # Ours: the calls of one round, and the checks
@@ -218,7 +226,7 @@ def _calls(prompt: Callable[[Any, Any], str], views: Sequence[Any], received: An
 
         draw: Any = repeats[text]  # equal prompts are numbered, so that their replies are independent
         repeats[text] += 1
-        if isinstance(view, Situation):  # it names its own draw
+        if isinstance(view, Situation) and view.draw is not None:
             draw = view.draw
         # A prompt's samples go out together, so that a local server finds the prompt in its cache.
         calls += [_Call(world, text, draw, sample) for sample in range(samples)]

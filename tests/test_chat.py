@@ -8,12 +8,14 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from matplotlib.figure import Figure
 
 import calibrate
+import llm
 from experiments import arms, figures, runs, transcripts
 from experiments.maze_sets import MazeSource
 from tests.chat_server import TOO_LONG, completion, failure
@@ -222,3 +224,17 @@ class TestChatExperiment:
         assert select(usage, "rejected") == [0] * 5
         assert min(select(usage, "tokens")) > 0
         assert len(curve("runs/llm", "success", protocol="action")) == 2
+
+
+def test_equal_situations_get_independent_replies_unless_they_name_one_draw(server):
+    for draw, requests in (None, 3), ("same", 1):
+        server.seen.clear()
+        with closing(llm.Client("m", server.url)) as client:
+            llm.speaker(client, "action")([llm.Situation(["@..", "??.", "?#*"], [], draw)] * 3, None)
+        assert len(server.seen) == requests
+
+
+@pytest.mark.parametrize("grid, moves", [("@..??.?#*", []), (["@..", "??.", "?#*"], "rr")])
+def test_a_situation_that_would_give_a_false_prompt_is_refused(grid, moves):
+    with pytest.raises(ValueError, match="is no situation"):
+        llm.Situation(grid, moves)

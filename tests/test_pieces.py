@@ -156,7 +156,13 @@ class TestLabelsAndGroups:
 
     @pytest.mark.parametrize(
         "actions, labels",
-        [(["yes", "no"], [True, False]), (["yes", "no"], ["Yes", "No"]), ([1, 2], [1, 1]), (list("abc"), [0, 1])],
+        [
+            (["yes", "no"], [True, False]),
+            (["yes", "no"], ["Yes", "No"]),
+            ([1, 2], [1, 1]),
+            ([1.0, 2.0], [1, 1]),
+            (list("abc"), [0, 1]),
+        ],
     )
     def test_labels_that_could_invert_a_calibrator_are_refused(self, actions, labels):
         with pytest.raises(ValueError, match="names|actions="):
