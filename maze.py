@@ -235,7 +235,21 @@ def _solutions(walls: np.ndarray) -> np.ndarray:
     return solutions
 
 
-# Ours: the table for a Bayes oracle, and the grid network's input
+# Ours: another order for the GPT's text, the table for a Bayes oracle, and the grid network's input
+
+
+def walker_last(text: np.ndarray, view: np.ndarray) -> np.ndarray:
+    """serialise()'s text, with its cells written backwards and rotated so that @ is the last of them.
+
+    The walker's neighbours then always stand in the same places, and a GPT learns in fewer steps. Backwards, because
+    a causal GPT's token sees only those before it, and a cell's way to the goal leads down and to the right.
+
+        .@?#?.?.*25700500=   becomes   .*.?.?#?@25700500=
+    """
+    cells = view.shape[1] - 1
+    walker = view[:, -1:]  # (steps, 1)
+    order = (walker + np.arange(cells)[::-1]) % cells  # (steps, cells)
+    return np.hstack([np.take_along_axis(text, order, axis=1), text[:, cells:]])
 
 
 def prior(size: int = 4, wall_density: float = 0.3) -> tuple[np.ndarray, np.ndarray]:

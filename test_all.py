@@ -203,6 +203,10 @@ class TestMaze:
         assert spelt(np.array([[0.256, 0.7, 0.044, 0]])) == "..?#?@?.*26700400="
         assert spelt(np.array([[0, 1, 0, 0]])) == "..?#?@?.*00990000="
 
+    def test_our_text_ends_its_cells_at_the_walker(self):
+        [tokens] = maze.walker_last(maze.serialise(self.VIEW, np.array([[0.26, 0.7, 0.04, 0]]), 1), self.VIEW)
+        assert "".join(maze.CHARACTERS[token] for token in tokens) == "?#?..*.?@3700="
+
     @pytest.mark.parametrize("number", [-0.1, 70, math.nan])
     def test_a_message_of_other_numbers_is_refused(self, number):
         with pytest.raises(ValueError, match="give probabilities"):

@@ -198,7 +198,7 @@ def _refuse(message: str) -> int:
     return 2
 
 
-def load_agents(folder: str | Path, protocol: str = "prob", device: str = "auto") -> list[Callable[[Any, Any], Any]]:
+def load_agents(folder: str | Path, protocol: str = "prob", device: str = "cpu") -> list[Callable[[Any, Any], Any]]:
     """The honest speakers of a finished maze run, one for each round, for collabgap.converse. Nothing is trained.
 
     They take maze.views() of that run's size. Of several seeds, the first is loaded. `device` is as for --device.
@@ -269,7 +269,8 @@ def _options(field: Field[Any], kind: Any, presets: dict[str, Any]) -> dict[str,
         options["nargs"] = "+"
     kind = (*get_args(kind), kind)[0]  # the int in tuple[int, ...] or in int | None
     if kind is str:
-        return options | {"choices": field.metadata["choices"]}
+        choices = field.metadata["choices"]
+        return options | {"choices": choices() if callable(choices) else choices}
     low, high = field.metadata["limits"]
 
     def number(text: str) -> float:

@@ -20,6 +20,7 @@ from experiments import mazes
 SEEDS = (100, 101)
 WITHOUT: dict[str, dict[str, Any]] = {
     "nothing": {},
+    "the walker last": {"walker_last": False},
     "distances": {"distances": False},
     "hard examples": {"favour_hard": False},
     "Muon (AdamW at 0.005)": {"optimizer": "adamw", "rate": 0.005, "warm_up": 50},
@@ -32,18 +33,19 @@ def measure(seed: int) -> Iterator[tuple[float, float]]:
         settings = replace(mazes.FAITHFUL, rounds=1, out=folder).checked()
         agents, _ = mazes.trained_agents(settings, seed)
     [alice] = agents["prob"]
-    data = mazes.make_learner(settings, seed).training_set([alice], None)
+    views, labels = mazes.source(settings, seed).training_set(settings.n_train)
+    forecast, message = alice(views[0], None)
     validation = mazes.source(settings, seed).draw("validation", 5000)
 
     for changes in WITHOUT.values():
         learner = mazes.make_learner(replace(settings, **changes), seed)
-        trainer = learner.trainer(data, learner.fresh_model(2))
+        trainer = learner.trainer(2, views[1], message, labels, forecast)
         while trainer.done < settings.steps:
             trainer.step()
         bob = learner.speaker(trainer.model, "prob")
-        forecast = collabgap.converse([alice, bob], validation.views)[-1].forecast
-        log_loss = collabgap.scores(forecast, validation.steps.move)["log_loss"]
-        yield maze.success(forecast, validation.steps).mean(), log_loss.mean()
+        reply = collabgap.converse([alice, bob], validation.views)[-1].forecast
+        log_loss = collabgap.scores(reply, validation.steps.move)["log_loss"]
+        yield maze.success(reply, validation.steps).mean(), log_loss.mean()
 
 
 if __name__ == "__main__":

@@ -158,6 +158,7 @@ PAPER = Settings(
     weight_decay=0.1,
     n_train=1_800_000,
     n_test=200_000,
+    device="auto",
 )
 PRESETS = {
     "laptop": LAPTOP,
@@ -311,8 +312,8 @@ def gpt_learner(settings: Settings, seed: int) -> Any:
         # An embedding for each (position, symbol) pair, so that a small model can tell b_1 from b_3 at once.
         return as_text(tokens + parity.VOCABULARY * np.arange(length, dtype=np.int16))
 
-    def draw(n: int, number: int) -> tuple[list[np.ndarray], np.ndarray]:
-        rng = stream(seed, "train", number)
+    def draw(n: int) -> tuple[list[np.ndarray], np.ndarray]:
+        rng = stream(seed, "train")
         bits = parity.sample(n, settings.bits, rng)
         target = parity.posterior(bits, settings.weights).astype(np.float32)  # ours: p* itself, free of label noise
         if settings.labels == "sampled":  # the paper's: y drawn from p*

@@ -17,7 +17,7 @@ import maze
 import parity
 from experiments import arms, chained_parity, mazes, printing, runs
 from experiments.arms import Arm, Results, Row
-from experiments.settings import CALIBRATORS, DEVICES, SEEDS, setting, stream
+from experiments.settings import CALIBRATORS, SEEDS, device_setting, setting, stream
 
 EXACT = 1e-12
 DEPENDS = "depends on c and λ"
@@ -29,7 +29,7 @@ class Settings:
     preset: str = "faithful"  # of the maze and parity experiments
     calibrator: str = setting("the paper's MLP, or our tuned one", "paper", choices=CALIBRATORS)
     seed: tuple[int, ...] = setting("of all the randomness; several give means", (0,), limits=SEEDS)
-    device: str = setting("auto is cuda if torch sees it, and otherwise cpu", "auto", choices=DEVICES)
+    device: str = device_setting()
     models: str = setting("the folder of saved models; by default OUT/models", "")
     out: str = setting("the folder for results and models", "runs/claims")
 
@@ -42,7 +42,7 @@ class Settings:
         return replace(preset, preset=self.preset, protocol=("prob", "action"), **changes).checked()
 
 
-PRESETS = {name: Settings(name) for name in ("faithful", "paper", "laptop", "smoke")}
+PRESETS = {name: Settings(name, device=mazes.PRESETS[name].device) for name in ("faithful", "paper", "laptop", "smoke")}
 
 
 class Effect(NamedTuple):
@@ -351,7 +351,7 @@ def maze_departures(settings: mazes.Settings) -> list[str]:
     if settings.encoding != "text":
         departures.append("our grid network in place of the paper's GPT")
     elif settings.preset != "paper":
-        departures.append("the paper's GPT at a smaller size, with our distances, trained our way")
+        departures.append("the paper's GPT at a smaller size, with our text and distances, trained our way")
     if settings.calibrator != "paper":
         departures.append("our tuned calibrator in place of the paper's MLP")
     return departures

@@ -1,6 +1,6 @@
 """The learner (§5.1): it trains a fresh network for each round, saves it, and makes it a speaker.
 
-Start at Learner.train. It calls gpt.Trainer.step, which holds the loss and the optimiser's step.
+Start at Learner.train. It runs collabgap.train_rounds, and gpt.Trainer.step holds the loss and the optimiser's step.
 """
 
 from __future__ import annotations
@@ -38,87 +38,71 @@ def as_text(tokens: np.ndarray) -> Encoded:
     return Encoded((tokens,), np.arange(len(tokens)))
 
 
-class TrainingSet(NamedTuple):
-    views: list[np.ndarray]  # each agent's
-    labels: np.ndarray
-    turns: list[Turn]  # what the rounds that are trained already say about these views
-
-    @property
-    def next_input(self) -> tuple[np.ndarray, Any]:
-        """The view and the received message of the round that speaks next."""
-        view = self.views[len(self.turns) % len(self.views)]
-        return view, self.turns[-1].message if self.turns else None
-
-
 @dataclass(frozen=True)
 class Learner:
     config: gpt.Config
     encode: Callable[[np.ndarray, Any], Encoded]  # (view, received) -> the network's input
-    draw: Callable[[int, int], tuple[list[np.ndarray], np.ndarray]]  # (n, a random stream's number) -> views, labels
+    draw: Callable[[int], tuple[list[np.ndarray], np.ndarray]]  # n mazes or worlds -> each agent's view, and the labels
     task: dict[str, Any]  # the settings behind encode and draw
     code: tuple[Any, ...]  # the modules and functions behind them
     settings: Training
     seed: int
 
     def train(self, protocol: str, paths: list[Path], later_steps: float = 0) -> None:
-        """§5.1: a fresh network for each round, trained on the messages of the round before, and saved in `paths`.
-
-        It is the loop of collabgap.train_rounds, plus saved models and settings.new_data.
-        """
+        """§5.1: a fresh network for each round, all on one training set. Round k's is saved as the k-th path."""
         devices.keep_freed_memory()
         devices.join_processes(self.settings)
-        if not all(path.exists() for path in paths):
-            model_files.explain_other_files(paths)
         rounds = len(paths)
-        speakers: list[Speaker] = []
-        data = None
-        for k, path in enumerate(paths, 1):
-            label = f"{protocol}, round {k} of {rounds}"
+        names = [f"{protocol}, round {k} of {rounds}" for k in range(1, rounds + 1)]
+        for name, path in zip(names, paths, strict=True):
             if path.exists():
-                printing.say(f"{label}: reused {path}")
-            else:
-                data = self.training_set(speakers, data)
-                trainer = self.trainer(data, devices.on_processes(self.fresh_model(k)))
-                self.fit_and_save(trainer, data, path, label, self.steps_after(k, rounds) + later_steps)
-            speakers.append(self.load(path, protocol))
+                printing.say(f"{name}: reused {path}")
+        if all(path.exists() for path in paths):
+            return
+        model_files.explain_other_files(paths)
 
-    def training_set(self, speakers: list[Speaker], data: TrainingSet | None) -> TrainingSet:
-        """Views and labels for the round after these speakers, and all that they say about those views."""
-        if data is None or self.settings.new_data:
-            number = len(speakers) + 1 if self.settings.new_data else 0  # picks the set's random stream
-            data = TrainingSet(*self.draw(self.settings.n_train, number), turns=[])
-        return data._replace(turns=collabgap.converse(speakers, data.views, data.turns))
+        views, labels = self.draw(self.settings.n_train)
+        forecasts: list[np.ndarray] = []  # each finished round's, about the training set
 
-    def trainer(self, data: TrainingSet, model: torch.nn.Module) -> gpt.Trainer:
-        """The training of the round that speaks next."""
-        view, received = data.next_input
+        def fit(view: np.ndarray, received: Any) -> Speaker:
+            k = len(forecasts) + 1
+            path = paths[k - 1]
+            if not path.exists():
+                partners_forecast = forecasts[-1] if forecasts else None
+                trainer = self.trainer(k, view, received, labels, partners_forecast)
+                steps_after = self.steps_after(k, rounds) + later_steps
+                self.fit_and_save(trainer, view, received, path, names[k - 1], steps_after)
+            return recording(self.load(path, protocol), forecasts)
+
+        collabgap.train_rounds(fit, views, rounds)
+
+    def trainer(
+        self, k: int, view: np.ndarray, received: Any, labels: np.ndarray, partners_forecast: np.ndarray | None
+    ) -> gpt.Trainer:
+        """Round k's training. The network reads the message. The partner's forecast only picks the examples."""
         inputs, rows = self.encode(view, received)
         examples = gpt.Examples(
             inputs=tuple(map(torch.from_numpy, inputs)),
-            target=torch.from_numpy(data.labels[rows]),
+            target=torch.from_numpy(labels[rows]),
             weight=torch.from_numpy(rows >= 0).float(),
         )
-        plan = self.plan(len(data.turns) + 1)
-        # Ours. Only a partner that sends its forecast shows which examples are hard: as a one-hot action, a lucky
-        # guess looks like knowledge. So under any other protocol the examples are drawn evenly.
-        if self.settings.favour_hard and data.turns and np.array_equal(received, data.turns[-1].forecast):
-            p_correct = torch.from_numpy(received[rows, data.labels[rows]])
+        plan = self.plan(k)
+        if self.settings.favour_hard and partners_forecast is not None:  # ours
+            p_correct = torch.from_numpy(partners_forecast[rows, labels[rows]]).float()
             examples = favouring_hard(examples, p_correct, plan.steps * plan.batch, self.settings.easy_chance)
-        return gpt.Trainer(model, examples, plan)
+        return gpt.Trainer(devices.on_processes(self.fresh_model(k)), examples, plan)
 
-    def fit_and_save(self, trainer: gpt.Trainer, data: TrainingSet, path: Path, label: str, later_steps: float) -> None:
+    def fit_and_save(
+        self, trainer: gpt.Trainer, view: np.ndarray, received: Any, path: Path, name: str, later_steps: float
+    ) -> None:
         """Take all the steps, from a checkpoint if there is one, and save the weights."""
         checkpoint = model_files.checkpoint(path)
         if checkpoint.exists():
-            state, _ = model_files.read(checkpoint)
-            try:
-                trainer.restore(state)
-            except RuntimeError:
-                raise InputError(f"{checkpoint} is of another network: give the flags that it was saved with") from None
+            restore(trainer, checkpoint)
         losses: deque[torch.Tensor] = deque(maxlen=100)
-        padding = np.mean(self.encode(*data.next_input).rows < 0)  # grid network only: it would dilute the loss
+        padding = np.mean(self.encode(view, received).rows < 0)  # grid network only: it would dilute the loss
         last_saved = time.monotonic()
-        with printing.Progress(label, trainer.plan.steps, trainer.done, later_steps) as progress:
+        with printing.Progress(name, trainer.plan.steps, trainer.done, later_steps) as progress:
             while trainer.done < trainer.plan.steps:
                 if time.monotonic() - last_saved > CHECKPOINT_SECONDS:
                     model_files.write(checkpoint, trainer.state(), {})
@@ -134,12 +118,12 @@ class Learner:
 
         device = trainer.model.place.device.type
         model = trainer.model.cpu()
-        probe = [x if x is None else x[:8] for x in data.next_input]  # load() checks the network's output on these
+        probe = [view[:8], None if received is None else received[:8]]  # load() checks the network's output on these
         header = {"settings": self.task, "probe": probe, "logits": self.logits(model, *probe)}
         model_files.write(path, model.state_dict(), header)
         checkpoint.unlink(missing_ok=True)
         devices.wait_for_all_processes()  # the first process saves, and no other may look for the file before it has
-        printing.say(f"{label}: trained on {device}, final loss {loss:.4f}")
+        printing.say(f"{name}: trained on {device}, final loss {loss:.4f}")
 
     def speaker(self, model: Network, protocol: str) -> Speaker:
         """The network as a speaker for collabgap.converse, which sends what the protocol makes of its forecast."""
@@ -174,9 +158,8 @@ class Learner:
 
     def steps_after(self, k: int, rounds: int) -> float:
         """For the time left: the work of the rounds after round k, counted in training steps."""
-        settings = self.settings
-        passes = sum(range(k, rounds)) if settings.new_data else rounds - k  # of forecasting over a training set
-        return (rounds - k) * settings.steps + passes * self.as_steps(settings.steps * settings.batch)
+        steps = self.settings.steps
+        return (rounds - k) * (steps + self.as_steps(steps * self.settings.batch))  # training, and making its messages
 
     def as_steps(self, forecasts: int) -> float:
         """Forecasting a sequence takes about a quarter of the time of training on it."""
@@ -186,7 +169,7 @@ class Learner:
 
     def paths(self, protocol: str, rounds: int) -> list[Path]:
         """Each round's file, named by all that shapes its network. A protocol that no network can read is refused."""
-        sampling = self.settings.n_train, self.settings.new_data, self.settings.favour_hard, self.settings.easy_chance
+        sampling = self.settings.n_train, self.settings.favour_hard, self.settings.easy_chance
         settings = [self.task, self.config, self.plan(1), sampling]
         code = [*self.code, gpt, sys.modules[__name__], collabgap.train_rounds, stream]
         sources = [model_files.source(part) for part in code]
@@ -200,7 +183,7 @@ class Learner:
 
     def sample_messages(self, protocol: str) -> str:
         """What the protocol sends of some fixed forecasts. This shows an edit to a helper or a constant of its own."""
-        views, labels = self.draw(8, 0)
+        views, labels = self.draw(8)
         forecast = stream(0, "sample").dirichlet(np.full(self.config.actions, 0.3), len(labels))
         speaker = collabgap.PROTOCOLS[protocol](lambda view, received: Turn(forecast, forecast))
         turns = collabgap.converse([speaker] * 2, views)
@@ -225,6 +208,25 @@ class Learner:
             np.array(view, np.int8), None if received is None else np.array(received, np.float32)
         )
         return model(*map(torch.from_numpy, inputs)).detach().numpy()[rows >= 0]
+
+
+def recording(speaker: Speaker, forecasts: list[np.ndarray]) -> Speaker:
+    """The same speaker, which also adds its forecast to the list."""
+
+    def speak(view: np.ndarray, received: Any) -> Turn:
+        forecast, message = speaker(view, received)
+        forecasts.append(forecast)
+        return Turn(forecast, message)
+
+    return speak
+
+
+def restore(trainer: gpt.Trainer, checkpoint: Path) -> None:
+    state, _ = model_files.read(checkpoint)
+    try:
+        trainer.restore(state)
+    except RuntimeError:
+        raise InputError(f"{checkpoint} is of another network: give the flags that it was saved with") from None
 
 
 def favouring_hard(examples: gpt.Examples, p_correct: torch.Tensor, n: int, easy_chance: float) -> gpt.Examples:

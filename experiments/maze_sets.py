@@ -61,21 +61,21 @@ class MazeSource:
     agents: int
     seed: int
 
-    def draw(self, purpose: str, n: int, number: int = 0) -> Mazes:
-        walls = maze.generate(n, self.size, self.wall_density, stream(self.seed, purpose, number))
-        return self.dealt(walls, purpose, number)
+    def draw(self, purpose: str, n: int) -> Mazes:
+        walls = maze.generate(n, self.size, self.wall_density, stream(self.seed, purpose))
+        return self.dealt(walls, purpose)
 
-    def training_set(self, n: int, number: int) -> tuple[list[np.ndarray], np.ndarray]:
+    def training_set(self, n: int) -> tuple[list[np.ndarray], np.ndarray]:
         """The agents' views of every step of n mazes, and the correct moves."""
-        mazes = self.draw("train", n, number)
+        mazes = self.draw("train", n)
         return mazes.views, mazes.steps.move
 
     def test_set(self, n: int, given: str = "") -> Mazes:
         """The mazes to score on: those in the text of a maze file, or else n new ones."""
         return self.dealt(maze.loads(given, self.size), "test") if given else self.draw("test", n)
 
-    def dealt(self, walls: np.ndarray, purpose: str, number: int = 0) -> Mazes:
-        owner = maze.deal(walls, self.agents, stream(self.seed, f"{purpose} deal", number))
+    def dealt(self, walls: np.ndarray, purpose: str) -> Mazes:
+        owner = maze.deal(walls, self.agents, stream(self.seed, f"{purpose} deal"))
         return Mazes(walls, owner, self.agents)
 
 

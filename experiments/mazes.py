@@ -41,10 +41,15 @@ CONFIDENCE = Need(REPORTS.what, lambda run: REPORTS.is_met(run) or run.confidenc
 ANCHORING = Need(REPORTS.what, lambda run: REPORTS.is_met(run) or run.anchoring == (0,))
 
 
+def protocols() -> list[str]:
+    """Those that a maze agent can hear: it reads one message, and no history."""
+    return [name for name in collabgap.PROTOCOLS if name != "history"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings(Training):
     preset: str = "faithful"
-    protocol: tuple[str, ...] = setting("what a message is", ("prob",), choices=collabgap.PROTOCOLS)
+    protocol: tuple[str, ...] = setting("what a message is", ("prob",), choices=protocols)
     confidence: tuple[float, ...] = setting(
         "the bias's c: 1 is honest, less is timid", (0.3,), limits=(1e-6, 100), needs=CONFIDENCE
     )
@@ -76,6 +81,7 @@ class Settings(Training):
 
     encoding: str = tuning("text is the paper's GPT, and fast is our grid network", choices=["fast", "text"])
     digits: int = tuning("GPT: decimals of a probability", 4, GPT, limits=(1, 8))
+    walker_last: bool = tuning("GPT, ours: write the cells backwards, to end at the walker", False, GPT)
     expansion: int = tuning("GPT: its MLP's width, over --width", 4, GPT, limits=(1, 16))
     embedding_scale: float = tuning("GPT: the embeddings' size at the start", 0.3, GPT, limits=(1e-3, 10))
     message_floor: float = tuning("grid network: it reads log(message + this)", 0.02, GRID, limits=(1e-9, 1))
@@ -99,21 +105,21 @@ class Settings(Training):
         return settings
 
 
-# The paper's GPT, made small. Ours: attention scores by distance, Muon, and more draws of hard examples.
+# The paper's GPT, made small. Ours: its text, attention scores by distance, Muon, and more draws of hard examples.
 FAITHFUL = Settings(
     encoding="text",
     width=32,
-    layers=4,
-    heads=2,
-    expansion=1,
-    digits=2,
+    layers=2,
+    heads=4,
+    expansion=2,
+    digits=1,
+    walker_last=True,
     distances=True,
-    steps=1300,
+    steps=2000,
     batch=96,
-    rate=0.016,
+    rate=0.02,
     max_gradient=0.3,
     favour_hard=True,
-    new_data=True,
 )
 # App. E.1 and E.2. The paper's 2,000,000 moves, at 10.46 a maze, are 191,000 mazes, split 90/10.
 PAPER = Settings(
@@ -131,6 +137,7 @@ PAPER = Settings(
     weight_decay=0.1,
     n_train=172_000,
     n_test=19_000,
+    device="auto",
 )
 # Our grid network
 LAPTOP = Settings(encoding="fast", width=32, layers=4, heads=4, steps=800, batch=64, rate=0.025, favour_hard=True)
@@ -242,14 +249,14 @@ def test_set(settings: Settings, seed: int, given_mazes: str = "") -> Mazes:
 
 def trained_agents(settings: Settings, seed: int) -> tuple[dict[str, list[Speaker]], list[arms.Row]]:
     """Each protocol's honest speakers, trained now or reused, and the list of their files for results.json."""
-    protocols = list(dict.fromkeys(settings.protocol)) if "gpt" in settings.model else []
+    trained = list(dict.fromkeys(settings.protocol)) if "gpt" in settings.model else []
     learner = make_learner(settings, seed)
-    paths = {protocol: learner.paths(protocol, settings.rounds) for protocol in protocols}  # a file for each round
+    paths = {protocol: learner.paths(protocol, settings.rounds) for protocol in trained}  # a file for each round
     agents = {}
     models = []
     playing = learner.as_steps(forecasts_to_play(settings))  # for the time left
-    for i, protocol in enumerate(protocols, 1):
-        later_steps = (len(protocols) - i) * learner.steps_after(1, settings.rounds) + playing
+    for i, protocol in enumerate(trained, 1):
+        later_steps = (len(trained) - i) * learner.steps_after(1, settings.rounds) + playing
         learner.train(protocol, paths[protocol], later_steps)
         agents[protocol] = [learner.load(path, protocol) for path in paths[protocol]]
         models += [{"protocol": protocol, "file": runs.relative(path, settings.out)} for path in paths[protocol]]
@@ -278,7 +285,10 @@ def make_learner(settings: Settings, seed: int) -> Learner:
 
     def characters(view: np.ndarray, received: np.ndarray | None) -> Encoded:
         """§5.1: one sequence of characters for each step."""
-        return as_text(settings.serialise(view, received, settings.digits))
+        text = settings.serialise(view, received, settings.digits)
+        if settings.walker_last:  # ours
+            text = maze.walker_last(text, view)
+        return as_text(text)
 
     def cells(view: np.ndarray, received: np.ndarray | None) -> Encoded:
         """Ours: one sequence of cells for all the steps of a maze, and the message as numbers."""
@@ -303,6 +313,7 @@ def make_learner(settings: Settings, seed: int) -> Learner:
         encode = cells
         config = replace(shape, grid=settings.size, message_floor=settings.message_floor)
     task = {"task": "maze", "size": settings.size, "wall_density": settings.wall_density, "agents": settings.agents}
+    task |= {"walker_last": settings.walker_last}
     code = maze, maze_sets, make_learner, source
     return Learner(config, encode, source(settings, seed).training_set, task, code, settings, seed)
 
@@ -358,7 +369,7 @@ def heading(settings: Settings, results: Results) -> str:
     if GRID.is_met(settings):
         lines.append("That network is no GPT: --preset faithful, the default, is the paper's GPT.")
     elif GPT.is_met(settings) and settings.distances:
-        lines.append("Ours: its small size, attention scores by distance, and its training. See docs/departures.md.")
+        lines.append("Ours: its small size, its text, attention by distance, and its training. See docs/departures.md.")
     elif GPT.is_met(settings) and settings.preset != "paper":
         lines.append("Ours: its small size and its training. See docs/departures.md.")
     if any(Arm.of(row).biased for row in results["rows"]):
@@ -388,7 +399,7 @@ def write_transcript(path: Path, talk: Talk, mazes: Mazes) -> None:
 SWEEP_PRESETS = {
     name: replace(
         preset,
-        confidence=(0.3, 0.5, 0.7, 0.9, 0.99, 1.0, 2.0),
+        confidence=(0.3, 0.5, 0.7, 0.9, 0.97, 1.0, 2.0),
         anchoring=(0.0, 0.5),
         round_to=(1, 2, 3),
         calibrate=("self", "conv"),

@@ -33,7 +33,7 @@ def setting(
     default: Any = MISSING,
     *,
     limits: tuple[float, float] = (-math.inf, math.inf),
-    choices: Collection[str] | None = None,
+    choices: Collection[str] | Callable[[], Collection[str]] | None = None,
     needs: Need | None = None,
     tuning: bool = False,
 ) -> Any:
@@ -48,7 +48,6 @@ def stream(seed: int, purpose: str, number: int = 0) -> np.random.Generator:
 
 
 SEEDS = (0, 2**31)
-DEVICES = ("auto", "cpu", "cuda", "mps")
 CALIBRATORS = ("paper", "tuned")
 
 CALIBRATED = Need("--calibrate self or conv", lambda run: bool({"self", "conv"} & set(run.calibrate)))
@@ -62,6 +61,10 @@ def tuning(help: str, default: Any = MISSING, needs: Need = TRAINED, **options: 
     return setting(help, default, needs=needs, tuning=True, **options)
 
 
+def device_setting() -> Any:
+    return setting("auto is cuda if torch sees it, and otherwise cpu", "cpu", choices=["auto", "cpu", "cuda", "mps"])
+
+
 @dataclass(frozen=True, kw_only=True)
 class Training:
     """The settings of learner.py. The maze and parity experiments add their own."""
@@ -73,7 +76,7 @@ class Training:
     steps: int = tuning("training steps a round", limits=(1, 10**7))
     batch: int = tuning("sequences a step", limits=(1, 65_536))
     rate: float = tuning("the peak learning rate", limits=(1e-9, 1))
-    n_train: int = tuning("mazes or worlds in a training set; 0 is enough to see each once", 0, limits=(0, 10**7))
+    n_train: int = tuning("mazes or worlds in the training set; 0 is enough to see each once", 0, limits=(0, 10**7))
     optimizer: str = tuning("muon is ours; adamw with cosine decay is the paper's", "muon", choices=["muon", "adamw"])
     warm_up: int = tuning("adamw: steps until the peak learning rate", 0, ADAMW, limits=(0, 10**7))
     final_rate: float = tuning("adamw: the learning rate at the end", 0.0, ADAMW, limits=(0, 1))
@@ -82,9 +85,8 @@ class Training:
     position_rate: float = tuning("ours: position embeddings learn at this many times --rate", 1.0, limits=(0, 100))
     favour_hard: bool = tuning("ours: draw examples that the partner got wrong more often, and weigh them less", False)
     easy_chance: float = tuning("ours: an easy example's sampling weight; the hardest get 1", 0.05, limits=(1e-3, 10))
-    new_data: bool = False  # a new training set for each round
 
-    device: str = setting("auto is cuda if torch sees it, and otherwise cpu", "auto", choices=DEVICES)
+    device: str = device_setting()
     models: str = setting("the folder of saved models; by default OUT/models", "", needs=TRAINED)
 
     @property
@@ -98,9 +100,7 @@ class Training:
         check_product(200_000_000, steps=self.steps, batch=self.batch)
         check_product(8_000_000, batch=self.batch, width=self.width, layers=self.layers)
         needed = math.ceil(self.steps * self.batch / sequences_each)
-        n_train = self.n_train or min(needed, 2_000_000)
-        # A network would memorise a set that it sees many times, and its messages about that set would be too good.
-        return replace(self, n_train=n_train, new_data=self.new_data or n_train < needed)
+        return replace(self, n_train=self.n_train or min(needed, 2_000_000))
 
 
 def check_product(limit: int, **sizes: int) -> None:

@@ -13,7 +13,7 @@ import maze
 from experiments import arms, maze_sets, printing, runs
 from experiments.arms import Arm, Played, Results
 from experiments.maze_sets import Mazes
-from experiments.settings import DEVICES, InputError, Need, setting
+from experiments.settings import InputError, Need, device_setting, setting
 
 AGENTS = ("Alice", "Bob", "Carol", "Dave")
 SEARCHED = 1000  # mazes, for the clearest step
@@ -30,7 +30,7 @@ class Settings:
         needs=Need("a run without --step", lambda run: not run.step),
     )
     test_mazes: str = setting("play the mazes in this file, with a maze run's networks", "")
-    device: str = setting("auto is cuda if torch sees it, and otherwise cpu", "auto", choices=DEVICES)
+    device: str = device_setting()
     out: str = setting("the folder of the finished run", "runs/maze")
 
     def checked(self) -> Self:

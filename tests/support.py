@@ -122,7 +122,7 @@ def dirichlet_forecasts(n, actions, seed=0):
     return p, rng.multinomial(1, p).argmax(1)
 
 
-SMOKE = "maze --preset smoke --size 4 --rounds 2 --device cpu"  # a seed gives the same figures on the CPU alone
+SMOKE = "maze --preset smoke --size 4 --rounds 2"
 
 
 def contents(folder):

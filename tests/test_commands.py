@@ -78,6 +78,7 @@ class TestCommandLine:
         plan = learner.plan(1)
         assert plan == gpt.Plan(50_000, 1024, 1e-4, "adamw", plan.seed, 100, 1e-5, max_gradient=1.0, weight_decay=0.1)
         assert not learner.config.distances
+        assert not mazes.PAPER.walker_last
         assert (learner.config.length, learner.config.heads, mazes.PAPER.favour_hard) == (36 + 4 * 4 + 1, 6, False)
         parameters = sum(p.numel() for p in gpt.CausalGPT(learner.config).parameters())
         assert parameters == pytest.approx(4 * 12 * 240**2, rel=0.01)
@@ -92,8 +93,7 @@ class TestCommandLine:
             ("maze --model oracle", "--size 3 or 4"),
             ("maze --width 30 --heads 4", "multiple of 4"),
             ("maze --protocol action --calibrate conv", "needs --protocol prob"),
-            ("maze --protocol history", "cannot read the messages of --protocol history"),
-            ("maze --protocol prob history", "cannot read the messages of --protocol history"),
+            ("maze --protocol prob history", "invalid choice: 'history'"),
             ("parity --model gpt --protocol prob history", "cannot read the messages of --protocol history"),
             ("maze --out file/folder", "cannot write to file/folder"),
             ("maze --test-mazes absent.txt", "absent.txt"),

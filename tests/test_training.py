@@ -52,12 +52,15 @@ class TestTraining:
         gpt.Trainer(model, random_examples(TEXT), plan).step()
         assert all(torch.equal(p, before[name]) != p.requires_grad for name, p in model.named_parameters())
 
-    @pytest.mark.parametrize("network", ["--preset laptop", "--preset faithful"])
-    def test_actions_are_learned_as_well_as_by_even_drawing(self, cli, network):
-        command = f"maze {network} --size 4 --rounds 2 --layers 2 --steps 40 --n-test 300 --device cpu"
-        cli(f"{command} --protocol action --out ours")
-        cli(f"{command} --protocol action --no-favour-hard --out even")
-        assert curve("ours", "log_loss")[1] <= curve("even", "log_loss")[1]
+    def test_every_protocol_draws_the_same_examples_after_the_same_forecast(self, cli, monkeypatch):
+        drawn = []
+        trainer = gpt.Trainer
+        monkeypatch.setattr(gpt, "Trainer", lambda *args: drawn.append(args[1]) or trainer(*args))
+        cli(f"{SMOKE} --protocol prob action")
+        first, prob, action = drawn  # the protocols share round 1
+        assert torch.equal(prob.weight, action.weight)
+        assert len(prob.weight.unique()) > len(first.weight.unique())
+        assert action.inputs[2].unique().tolist() == [0, 1]  # the network hears the action alone
 
     def test_a_state_restores_two_trainers_alike(self):
         examples = random_examples(TEXT)
@@ -74,12 +77,22 @@ class TestTraining:
                 trainer.step()
             torch.testing.assert_close(trainer.model.state_dict(), first.model.state_dict(), atol=0, rtol=0)
 
-    def test_each_round_of_the_gpt_trains_on_new_mazes(self, cli, monkeypatch):
-        drawn = []
-        draw = MazeSource.training_set
-        monkeypatch.setattr(MazeSource, "training_set", lambda *args: drawn.append(args[1:]) or draw(*args))
-        cli("maze --size 3 --rounds 3 --steps 2 --batch 64 --n-test 9 --device cpu")
-        assert drawn[-3:] == [(32, 1), (32, 2), (32, 3)]
+    def test_one_training_set_serves_all_rounds_even_if_it_is_seen_often(self, cli, monkeypatch):
+        labels = []
+        trainer = gpt.Trainer
+        monkeypatch.setattr(gpt, "Trainer", lambda *args: labels.append(args[1].target.tolist()) or trainer(*args))
+        cli(
+            "maze --preset paper --size 4 --rounds 3 --width 6 --steps 2 --batch 64 --n-train 9 --n-test 9 --device cpu"
+        )
+        assert labels == [MazeSource(4, 0.3, 2, seed=0).draw("train", 9).steps.move.tolist()] * 3
+
+    def test_a_gpu_that_fails_is_left_alone_unless_it_is_asked_for(self, cli, monkeypatch):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+        cli("maze --size 3 --rounds 1 --steps 2 --n-test 9")
+        assert "trained on cpu" in cli.stderr
+        assert "(correct)" in cli("show")
 
     def test_the_printed_loss_leaves_the_padding_out(self, cli):
         cli(f"{SMOKE} --rounds 1 --rate 1e-9")  # so the forecasts stay close to uniform
