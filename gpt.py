@@ -313,13 +313,14 @@ def _adamw(model: CausalGPT | GridNet, plan: Plan, without: list[Tensor], weight
 def _forecast(model: CausalGPT | GridNet, inputs: tuple[Any, ...]) -> Tensor:
     """The softmax of the model's logits, a batch at a time, in float32 on the CPU."""
     device = model.place.device
-    on_cpu = 256 if model.config.grid else 128  # a CPU is fastest while the attention scores fit in its cache
-    size = on_cpu if device.type == "cpu" else 4096
-    forecasts = []
-    for batch in zip(*(x.split(size) for x in _checked_inputs(model.config, inputs)), strict=True):
-        logits = model(*(x.to(device) for x in batch))
-        forecasts.append(logits.softmax(-1))
-    return torch.cat(forecasts).cpu()
+    size = 256 if device.type == "cpu" else 4096  # a CPU is fastest while the attention scores fit in its cache
+    tensors = _checked_inputs(model.config, inputs)
+    shape = tensors[1].shape if model.config.grid else tensors[0].shape[:1]  # (n, Q) or (n,)
+    forecasts = torch.empty(*shape, model.config.actions)  # a list of small pieces would keep freed memory from reuse
+    for start in range(0, len(forecasts), size):
+        batch = [x[start : start + size].to(device) for x in tensors]
+        forecasts[start : start + size] = model(*batch).softmax(-1)
+    return forecasts
 
 
 def _check_config(config: Config) -> None:

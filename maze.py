@@ -247,9 +247,12 @@ def walker_last(text: np.ndarray, view: np.ndarray) -> np.ndarray:
         .@?#?.?.*25700500=   becomes   .*.?.?#?@25700500=
     """
     cells = view.shape[1] - 1
-    walker = view[:, -1:]  # (steps, 1)
-    order = (walker + np.arange(cells)[::-1]) % cells  # (steps, cells)
-    return np.hstack([np.take_along_axis(text, order, axis=1), text[:, cells:]])
+    text = text.copy()
+    for cell in range(cells):
+        here = view[:, -1] == cell  # the steps on which the walker stands in this cell
+        walker_first = np.roll(text[here, :cells], -cell, axis=1)
+        text[here, :cells] = walker_first[:, ::-1]
+    return text
 
 
 def prior(size: int = 4, wall_density: float = 0.3) -> tuple[np.ndarray, np.ndarray]:

@@ -115,9 +115,9 @@ FAITHFUL = Settings(
     digits=1,
     walker_last=True,
     distances=True,
-    steps=2000,
-    batch=96,
-    rate=0.02,
+    steps=1450,
+    batch=128,
+    rate=0.024,
     max_gradient=0.3,
     favour_hard=True,
 )
