@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 import maze
 from experiments.arms import Arm, Played, Results, Row, chat_figures, curves
-from experiments.printing import REPAIRS, chat_figure_lines, parts_used, spread
+from experiments.printing import chat_figure_lines, parts_used, spread
 
 # Each kind of curve has a colour of Okabe and Ito's, which colour-blind readers can tell apart. Curves may lie on top
 # of each other, so it also has a line, a marker and a marker size. Repairs are small, so that the honest curve shows.
@@ -34,6 +34,8 @@ OWN_COLOURS = ["#332288", "#882255", "#117733", "#999933"]  # for protocols of y
 BLUE, ORANGE, RED, GREEN = (LOOKS[kind][0] for kind in ("prob", "action", "distorted", "conv"))
 REPAIRED = {"self": "self-calibrated", "conv": "conversation-calibrated", "rare": "the rare-action rule"}
 LOGGED = {"none": "as logged", "saved": "calibrated"}  # the calibrate command's other rows
+
+SUCCESS_AXIS = {"ylim": (-0.02, 1.02), "ylabel": "share of mazes solved"}
 
 Curves = dict[Arm, list[Row]]
 
@@ -58,68 +60,78 @@ def plain(text: str) -> str:
     return text.replace("$", r"\$")
 
 
+def titled(figure: Figure, title: str, *sentences: str) -> None:
+    """One title above, and a small caption below for all the rest."""
+    figure.get_layout_engine().set(h_pad=0.1)  # type: ignore[union-attr, call-arg]
+    figure.suptitle(plain(title), fontsize=14)
+    caption = textwrap.fill(" ".join(sentences), width=int(14 * figure.get_figwidth()))
+    figure.supxlabel(plain(caption), fontsize=8.5, color="0.35")
+
+
 # The paper's figures
 
 
 def parity(figure: Figure, rows: list[Row], results: Results) -> None:
     config = results["config"]
-    speakers = "GPTs" if "gpt" in config["model"] else "the exact oracle"
-    figure.suptitle(f"Chained parity, with {speakers}")
     theory = {row["round"]: row["theory"] for row in rows if Arm.of(row).slug in ("prob", "history")}
     smallest = min([row["excess_loss"] for row in rows if row["excess_loss"] > 1e-9], default=1)
-    for axes, arms in panels(figure, by_distortion(rows)):
+    groups = by_distortion(rows)
+    for axes, arms in panels(figure, groups):
         if theory:
-            axes.plot(list(theory), list(theory.values()), color="0.85", linewidth=9, label="Theorem 3.2")
+            axes.plot(
+                list(theory), list(theory.values()), color="0.85", linewidth=9, label="Theorem 3.2 (the wide band)"
+            )
         draw_curves(axes, arms, "excess_loss")
-        axes.set_title(parity_title(arms, config["warp"]), fontsize=11)
         if smallest < 1e-3 and not any(arm.biased for arm in arms):  # a linear axis would hide the last rounds
             axes.set_yscale("symlog", linthresh=smallest)
             axes.set_ylim(bottom=0)
         axes.set_ylabel("squared loss above the Bayes risk")
         legend_below(axes)
-    notes = []
+
+    title = "Chained parity: what a message passes on"
+    caption = ["The paper's §3, as we compute it with exact Bayes agents."]
+    if any(Arm.of(row).biased for row in rows):
+        title = "Chained parity with biased reports"
+        caption = ["The paper's §4, as we compute it.", *name_distortions(figure, groups)]
+    if "gpt" in config["model"]:
+        caption[0] = "Our replication of the paper's Figure 3, with small GPTs. The oracle is the exact Bayes agent."
+    if config["warp"]:
+        caption.append("Biased reports are also bent by arcsinh.")
     if any(row["protocol"] == "action" and row["round"] > 2 and row["theory"] for row in rows):
-        notes.append(ZIGZAG)
+        caption.append(ZIGZAG)
     if any("excess_without_leak" in row and row["excess_loss"] < 0.9 * row["theory"] for row in rows):
-        notes.append(DIP)
-    figure.supxlabel("\n".join(notes), fontsize=9)
+        caption.append(DIP)
+    titled(figure, title, *caption)
 
 
-ZIGZAG = """The actions' curve zigzags because an action passes on the first bit alone (Theorem 3.3):
-in odd rounds Alice is back at p₁, and in even rounds Bob adds his own bit and reaches p₂."""
-DIP = """The theory's curve is no lower bound: a learned message varies a little with the speaker's
-later bits, and the partner can learn to read them early."""
-
-
-def parity_title(arms: Curves, warp: bool) -> str:
-    arm = list(arms)[-1]
-    repairs = [REPAIRS[repair] for repair in ("self", "conv") if any(arm.calibrate == repair for arm in arms)]
-    if not arm.biased:
-        return "Figure 3: learned messages" if arm.model == "gpt" else "§3: exact messages"
-    if repairs:
-        title = f"§4: the repair by {' and '.join(repairs)}"
-    else:
-        title = "App. D: a receiver that snaps" if arm.model == "oracle" else "§4: biased reports"
-    return f"{title}\nBias: {arm.uncalibrated.name}" + ", bent by arcsinh" * warp
+ZIGZAG = "An action passes on the first bit alone (Theorem 3.3), so Alice is always back at p₁, and Bob at p₂."
+DIP = "A GPT can dip below the theory: its message varies with its later bits, and the partner learns to read them."
 
 
 def mazes(figure: Figure, rows: list[Row], results: Results) -> None:
     config = results["config"]
-    figure.suptitle(f"Mazes of {config['size']} × {config['size']}\n{parts_used(config)}", fontsize=11)
-    for axes, arms in panels(figure, by_distortion(rows)):
-        draw_success(axes, arms, spread(rows))
-        arm = max(arms, key=lambda arm: arm.uncalibrated != arm.honest)
-        if arm.biased and arm.anchoring:
-            axes.set_title(f"Figure 5: confidence and anchoring bias (our {arm.uncalibrated})", fontsize=11)
-        elif arm.biased:
-            axes.set_title(f"Figure 4: confidence bias alone (our {arm.uncalibrated})", fontsize=11)
-        else:
-            axes.set_title(f"Messages {arm.uncalibrated}" if arm.round_to else "§5.1: honest messages", fontsize=11)
+    groups = by_distortion(rows)
+    for axes, arms in panels(figure, groups):
+        draw_success(axes, arms)
+    source = "Our replication of the paper's §5.1."
+    if any(Arm.of(row).biased for row in rows):
+        source = "Our replication of the paper's Figures 4 and 5, with a bias of our choosing."
+    caption = [source, *name_distortions(figure, groups), parts_used(config), f"Bars: {spread(rows)}."]
+    titled(figure, f"Mazes of {config['size']} × {config['size']} solved after each round", *caption)
+
+
+def name_distortions(figure: Figure, groups: list[Curves]) -> list[str]:
+    """Several panels get their distortions as titles. A single panel's is returned, as a sentence for the caption."""
+    distortions = [[arm.uncalibrated.name for arm in arms if arm.uncalibrated != arm.honest] for arms in groups]
+    if len(groups) == 1:
+        return [f"Reports: {name}." for name in distortions[0][:1]]
+    for axes, names in zip(figure.axes, distortions, strict=True):
+        axes.set_title(names[0], fontsize=11)
+    return []
 
 
 def chat(figure: Figure, rows: list[Row], results: Results) -> None:
     """A panel for each of Figures 7, 8 and 10 that the run can show, and one for the arms that are in none of them."""
-    figure.suptitle(plain(f"§5.2: mazes. {parts_used(results['config'])}"))
     arms = curves(rows)
     contents = {}
     for title, (calibrated, rival) in chat_figures(arms).items():
@@ -131,25 +143,28 @@ def chat(figure: Figure, rows: list[Row], results: Results) -> None:
         shown = [arm for arm in arms if arm in others or arm.slug == "prob"]
         contents["The other arms" if contents else "Success by round", ""] = {arm: arms[arm] for arm in shown}
     for (title, caption), (axes, panel) in zip(contents, panels(figure, list(contents.values())), strict=True):
-        draw_success(axes, panel, spread(rows))
-        axes.set_title(title, fontsize=11)
+        draw_success(axes, panel)
+        axes.set_title(title.replace("Figure", "As Figure"), fontsize=11)
         axes.get_legend().set_title(caption, prop={"size": 9})
+    source = "Our replication of the paper's §5.2."
+    titled(figure, "Mazes solved by chat models", source, parts_used(results["config"]), f"Bars: {spread(rows)}.")
 
 
-def conversation(title: str, views: dict[str, np.ndarray], talks: Played, move: int) -> Figure:
+def conversation(title: str, about: str, views: dict[str, np.ndarray], talks: Played, move: int) -> Figure:
     """Figure 12: the agents' views, and each round's probabilities, with the correct move in green."""
     rounds = max(len(talk.forecasts) for talk in talks.values())
-    figure = Figure(figsize=(max(9, 1.9 * rounds), 3.2 + 1.5 * len(talks)), layout="constrained")
-    figure.suptitle(plain(f"Figure 12: one conversation. {title}"))
-    figure.supxlabel("Each speaker's probabilities. The correct move is green. An action is the tallest bar.", size=9)
-    top, *bottom = figure.subfigures(1 + len(talks), squeeze=False, height_ratios=[2.7] + [1.5] * len(talks))[:, 0]
+    figure = Figure(figsize=(max(9, 1.9 * rounds), 3.3 + 1.8 * len(talks)), layout="constrained")
+    key = "The dot is the walker, * the goal, and ? a hidden cell. Bars are the speaker's probabilities."
+    titled(figure, title, key, "The correct move is green.", "Drawn as the paper's Figure 12.", about)
+    top, *bottom = figure.subfigures(1 + len(talks), squeeze=False, height_ratios=[2.5] + [1.8] * len(talks))[:, 0]
     for axes, (name, view) in zip(top.subplots(1, len(views)), views.items(), strict=True):
         draw_view(axes, view)
         axes.set_title(name, fontsize=10)
     for row, (arm, talk) in zip(bottom, talks.items(), strict=True):
-        distortion = arm.uncalibrated.name if arm.uncalibrated != arm.honest else ""
-        lines = [*textwrap.wrap(in_words(arm), 24, break_on_hyphens=False), distortion, ""]
-        row.supylabel("\n".join(lines[:3]), fontsize=9)  # three lines each, so that the rows align
+        words = in_words(arm)
+        if arm.uncalibrated != arm.honest:
+            words += f" ({arm.uncalibrated.name})"
+        row.suptitle(f"Sending: {words}", x=0.02, ha="left", fontsize=10, weight="bold")
         for k, p in enumerate(talk.forecasts):
             axes = row.add_subplot(1, rounds, k + 1, ylim=(0, 1.25), yticks=[0, 1])
             bars = axes.bar(maze.MOVES, np.nan_to_num(p), color=[GREEN if i == move else "0.6" for i in range(4)])
@@ -166,7 +181,7 @@ def draw_view(axes: Any, view: np.ndarray) -> None:
     colours = ListedColormap(["white", "0.15", "0.8", "white", "white"])  # in the order of maze.SYMBOLS
     axes.pcolormesh(cells, cmap=colours, vmin=0, vmax=4, edgecolors="0.6", linewidth=0.5)
     for (row, column), cell in np.ndenumerate(cells):
-        if maze.SYMBOLS[cell] in "?*":
+        if maze.SYMBOLS[cell] in "?*" and row * size + column != view[-1]:
             axes.text(column + 0.5, row + 0.5, maze.SYMBOLS[cell], ha="center", va="center", color="0.35")
     row, column = divmod(int(view[-1]), size)
     axes.plot(column + 0.5, row + 0.5, "o", color=RED, markersize=11)
@@ -174,7 +189,10 @@ def draw_view(axes: Any, view: np.ndarray) -> None:
 
 
 def warm_up(figure: Figure, rows: list[Row], results: Results) -> None:
-    axes = figure.add_subplot(title="App. B: the warm-up", ylabel="probability of the correct action")
+    titled(
+        figure, "An action says nothing, and a probability says all", "The paper's warm-up (App. B), as we compute it."
+    )
+    axes = figure.add_subplot(ylabel="probability of the correct action")
     draw_curves(axes, curves(rows), "accuracy")
     axes.legend(frameon=False)
 
@@ -198,14 +216,10 @@ def panels(figure: Figure, contents: list[Curves]) -> list[tuple[Any, Curves]]:
     return [(figure.add_subplot(lines, columns, i), group) for i, group in enumerate(contents, 1)]
 
 
-def draw_success(axes: Any, arms: Curves, bars: str) -> None:
+def draw_success(axes: Any, arms: Curves) -> None:
     draw_curves(axes, arms, "success")
-    success_axis(axes, bars)
+    axes.set(**SUCCESS_AXIS)
     legend_below(axes)
-
-
-def success_axis(axes: Any, bars: str) -> None:
-    axes.set(ylim=(-0.02, 1.02), ylabel=f"mazes solved (bars: {bars})")
 
 
 def legend_below(axes: Any) -> None:
@@ -213,9 +227,15 @@ def legend_below(axes: Any) -> None:
 
 
 def draw_curves(axes: Any, arms: Curves, key: str) -> None:
+    """Arms whose curves lie on each other are drawn once, and share a label."""
     axes.set_prop_cycle(color=OWN_COLOURS)
+    alike: dict[tuple[float, ...], list[Arm]] = {}
     for arm, curve in arms.items():
-        draw_curve(axes, [row["round"] for row in curve], curve, key, style(arm))
+        alike.setdefault(tuple(round(row[key], 9) for row in curve), []).append(arm)
+    for same in alike.values():
+        curve = arms[same[0]]
+        look = style(same[0]) | {"label": "\n= ".join(map(in_words, same))}
+        draw_curve(axes, [row["round"] for row in curve], curve, key, look)
     axes.set_xlabel("round")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
@@ -247,8 +267,13 @@ def in_words(arm: Arm) -> str:
     """For legends: biased, then conversation-calibrated."""
     words = str(arm.honest)
     if arm.biased or arm.round_to:
-        words = "oracle: " * (arm.model == "oracle") + ("biased" if arm.biased else "rounded")
-        words += ", snapped (App. D)" * arm.is_snapped + ", taken as it is" * arm.raw
+        words = "biased" if arm.biased else "rounded"
+        if arm.model == "oracle":
+            words = f"oracle: {words}"
+    if arm.is_snapped:
+        words += ", snapped (App. D)"
+    if arm.raw:
+        words += ", taken as it is"
     if arm.calibrate != "none":
         words += f", then {REPAIRED[arm.calibrate]}"
     return plain(words)
@@ -264,7 +289,8 @@ def sweep(figure: Figure, rows: list[Row], results: Results) -> None:
     anchorings = sorted(config["anchoring"])
     count = len(anchorings) + bool(config["round_to"])
     figure.set_size_inches(2.5 + 3.6 * count, 4.2)
-    figure.suptitle(f"Success after round {config['rounds']}. {parts_used(config)}", fontsize=11)
+    caption = f"Success after round {config['rounds']}. Reports with c < 1 are timid, and with c > 1 overconfident."
+    titled(figure, "How much bias does how much harm", caption, parts_used(config), f"Bars: {spread(rows)}.")
     all_axes = figure.subplots(1, count, sharey=True, squeeze=False)[0]
 
     def draw_panel(axes: Any, setting: str, arms: list[Arm]) -> None:
@@ -277,11 +303,14 @@ def sweep(figure: Figure, rows: list[Row], results: Results) -> None:
 
     for axes, anchoring in zip(all_axes, anchorings, strict=False):
         draw_panel(axes, "confidence", [arm for arm in final if arm.anchoring == anchoring and not arm.round_to])
-        axes.set(xlabel="confidence c", title=f"anchoring λ = {anchoring:g}")
+        axes.set(xlabel="confidence c", title=f"anchoring λ = {anchoring:g}", xscale="log")
+        ticks = sorted({float(f"{c:.1g}") for c in config["confidence"]})
+        axes.set_xticks(ticks, [f"{c:g}" for c in ticks])
+        axes.minorticks_off()
     if config["round_to"]:
         draw_panel(all_axes[-1], "round_to", [arm for arm in final if arm.round_to])
         all_axes[-1].set(xlabel="decimals in a message", xticks=config["round_to"], title="honest, but rounded")
-    success_axis(all_axes[0], spread(rows))
+    all_axes[0].set(**SUCCESS_AXIS)
     all_axes[0].legend(frameon=False, fontsize=9, loc="lower right")
 
 
@@ -297,8 +326,11 @@ def reliability(figure: Figure, rows: list[Row], results: Results) -> None:
     if "model" in shown[0]:  # of several distortions, the most anchored one that was repaired
         chosen = Arm.of(max(shown, key=lambda row: (row["calibrate"] != "none", row["anchoring"])))
         shown = [row for row in shown if Arm.of(row).uncalibrated == chosen.uncalibrated]
-    figure.set_size_inches(1 + 3.4 * len(shown), 4.8)
-    figure.suptitle(f"Round {first_reply}: is a report right, whatever the previous message said?")
+    figure.set_size_inches(max(7, 1 + 3.4 * len(shown)), 4.8)
+    caption = [f"Round {first_reply}, in bins of ten or more reports. A calibrated report lies on the diagonal."]
+    if "model" in shown[0] and chosen.biased:
+        caption.append(f"Reports: {chosen.uncalibrated.name}.")
+    titled(figure, "Is a report right, whatever the previous message said?", *caption)
     all_axes = figure.subplots(1, len(shown), sharey=True, squeeze=False)[0]
     for axes, row in zip(all_axes, shown, strict=True):
         axes.plot([0, 1], [0, 1], color="0.8")
@@ -306,14 +338,11 @@ def reliability(figure: Figure, rows: list[Row], results: Results) -> None:
             if points := [point[:2] for point in row["reliability"][part] if point[2] >= 10]:
                 axes.plot(*np.transpose(points), **look)
         title = in_words(Arm.of(row)) if "model" in row else (REPAIRED | LOGGED)[row["calibrate"]]
-        if "model" in row and chosen.biased:
-            title += f"\n{chosen.uncalibrated.name}"
         axes.set_title(title, fontsize=10)
-        axes.set(xlabel="reported probability", aspect="equal")
-    all_axes[0].set_ylabel("how often the action was correct (bins of 10+)")
-    handles = {label: line for axes in all_axes for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-    if handles:
-        figure.legend(handles.values(), handles.keys(), frameon=False, loc="outside lower center", ncols=2)
+        axes.set(xlabel="reported probability")
+    all_axes[0].set_ylabel("how often the action was correct")
+    if all_axes[0].get_legend_handles_labels()[0]:
+        all_axes[-1].legend(*all_axes[0].get_legend_handles_labels(), frameon=False, fontsize=9, loc="upper left")
 
 
 def parts(row: Row) -> dict[str, dict[str, str]]:

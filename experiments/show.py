@@ -55,13 +55,14 @@ def run(settings: Settings) -> None:
 
     move = test.steps.move[step]
     title = f"Maze {test.steps.maze[step] + skipped + 1}, move {test.moves_made[step] + 1}"
-    title += f". The correct move is {maze.MOVES[move]}.\n{printing.parts_used(results['config'])}"
+    title += f". The correct move is {maze.MOVES[move]}."
+    about = printing.parts_used(results["config"])
     names = [AGENTS[i] if i < len(AGENTS) else f"agent {i + 1}" for i in range(test.agents)]
     views = {
         name: view[step] for name, view in zip([*names, "whole maze"], [*test.views, test.whole_view], strict=True)
     }
     talks = {arm: arms.Talk(talk.forecasts[:, 0, step], talk.messages[:, 0, step]) for arm, talk in played.items()}
-    print(f"{title}\n\n{as_text(views, talks, move)}")
+    print(f"{title}\n{about}\n\n{as_text(views, talks, move)}")
     if printing.can_draw():
         from experiments import figures
 
@@ -70,7 +71,7 @@ def run(settings: Settings) -> None:
             drawn = [*[arm for arm in talks if arm == arm.honest][:2], headline.uncalibrated, headline]
             talks = {arm: talk for arm, talk in talks.items() if arm in drawn}
         with runs.writing(settings.out) as new:
-            figures.conversation(title, views, talks, move).savefig(new / "conversation.png", dpi=130)
+            figures.conversation(title, about, views, talks, move).savefig(new / "conversation.png", dpi=130)
         printing.say(f"Drew {Path(settings.out, 'conversation.png')}.")
 
 
