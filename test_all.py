@@ -461,20 +461,11 @@ class TestMLP:
         assert divergence(truth, mlp.predict(bias(truth, new_prev), new_prev)) < most
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    """The folder of a finished run, whose agents are good at 4 × 4 mazes."""
-    folder = tmp_path_factory.mktemp("maze")
-    flags = "--preset laptop --size 4 --rounds 2 --steps 100 --layers 3 --n-test 1000 --n-calibrate 500"
-    assert train.main(["maze", *flags.split(), "--calibrate", "conv", "--device", "cpu", "--out", str(folder)]) == 0
-    return folder
-
-
 class TestMazeExperiment:
     TEST = MazeSource(4, 0.3, 2, seed=0).draw("test", 1000)
 
     def test_calibration_repairs_the_bias(self, trained):
-        honest, biased, repaired = curve(trained, "success", round=2)
+        honest, biased, repaired = curve(trained, "success", protocol="prob", round=2)
         assert biased < honest - 0.05
         assert repaired > honest - 0.02
         [won_back] = runs.load(trained)["won_back"]
@@ -492,9 +483,9 @@ class TestMazeExperiment:
     def test_loaded_agents_are_the_runs(self, trained):
         turns = collabgap.converse(train.load_agents(trained), self.TEST.views)
         success = [maze.success(turn.forecast, self.TEST.steps).mean() for turn in turns]
-        assert success == pytest.approx(curve(trained, "success", confidence=1), abs=0.002)
-        with pytest.raises(ValueError, match="no agents for 'action'"):
-            train.load_agents(trained, "action")
+        assert success == pytest.approx(curve(trained, "success", protocol="prob", confidence=1), abs=0.002)
+        with pytest.raises(ValueError, match="no agents for 'top2'"):
+            train.load_agents(trained, "top2")
 
     def test_an_agent_is_blind_to_hidden_cells(self, trained):
         speakers = train.load_agents(trained)
@@ -528,7 +519,7 @@ class TestMazeExperiment:
         assert right.mean() < accuracy - 0.05
 
     def test_the_papers_gpt_learns(self, cli):
-        small = "--size 3 --layers 2 --rounds 2 --steps 200 --n-test 500 --n-calibrate 200"
+        small = "--size 3 --rounds 2 --steps 100 --n-test 500 --n-calibrate 100"
         out = cli(f"maze --protocol prob --calibrate conv {small}")
         first, second = curve("runs/maze", "success", confidence=1)
         assert second > first + 0.15
@@ -558,7 +549,7 @@ class TestMazeExperiment:
         assert second["calibration_loss"] == pytest.approx(np.linalg.norm(base_rate - correct, axis=1).mean())
 
     def test_several_seeds_are_the_single_runs_with_their_mean_and_range(self, cli):
-        out = cli(f"{SMOKE} --seed 3 4 --calibrate conv --calibrator tuned", figures=True)
+        out = cli(f"{SMOKE} --seed 3 4 --calibrate conv --calibrator tuned")
         cli(f"{SMOKE} --seed 4 --calibrate conv --calibrator tuned --out alone")
         assert curve("runs/maze", "log_loss", seed=4) == curve("alone", "log_loss")
         assert runs.load("alone")["config"]["seed"] == 4
@@ -662,7 +653,7 @@ class TestTheorems:
             assert row["theory"] is None or row["theory"] == pytest.approx(row["excess_loss"])
 
     def test_section_4_shows_harm_and_its_repair(self, cli):
-        cli("parity --alphas 0.075 0.2 --confidence 0.3 --calibrate self", figures=True)
+        cli("parity --alphas 0.075 0.2 --confidence 0.3 --calibrate self")
         harm = pytest.approx([0.7**2 * (0.075**2 + 0.2**2)])
         assert curve("runs/parity", "excess_loss", raw=True, round=2) == harm
         assert curve("runs/parity", "theory", raw=True, round=2) == harm
@@ -683,7 +674,7 @@ class TestTheorems:
         assert "oracle: probabilities: round 4" in cli("parity --epsilon 0.001")
         assert curve("runs/parity", "excess_loss") == pytest.approx([0.49**2 / 3 / 4**k for k in range(1, 6)])
         assert "bayes_disagreement" not in runs.load("runs/parity")["rows"][0]
-        cli("warmup --epsilon 0.1", figures=True)
+        cli("warmup --epsilon 0.1")
         assert curve("runs/warmup", "accuracy", round=2) == pytest.approx([0.85, 1])
 
 

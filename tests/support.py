@@ -54,6 +54,16 @@ def cli(capsys, monkeypatch):
     return run
 
 
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The folder of a finished run, whose agents are good at 4 × 4 mazes. Copy it before you write to it."""
+    folder = tmp_path_factory.mktemp("maze")
+    flags = "--preset laptop --size 4 --rounds 2 --steps 100 --layers 3 --n-test 1000 --n-calibrate 500"
+    flags += " --protocol prob action --calibrate conv --transcripts"
+    assert train.main(["maze", *flags.split(), "--out", str(folder)]) == 0
+    return folder
+
+
 def select(found, key, **arm):
     """One key of the rows that have these values."""
     return [row[key] for row in found if all(row[name] == value for name, value in arm.items())]

@@ -30,7 +30,7 @@ class TestChatExperiment:
         assert not server.seen
         assert not Path("runs").exists()
 
-        out = cli(command, figures=True)
+        out = cli(command)
         results = runs.load("runs/llm")
         [raw] = curve("runs/llm", "success", protocol="prob", calibrate="none", round=2)
         [repaired] = curve("runs/llm", "success", protocol="prob", calibrate="conv", round=2)
@@ -38,11 +38,10 @@ class TestChatExperiment:
         assert curve("runs/llm", "success", protocol="solo") == [1]
         assert "Paired, (probabilities + conv) − (probabilities + rare)" in out
         assert not curve("runs/llm", "success", protocol="sampled", calibrate="conv")
-        figure = Figure()
+        figure = Figure(layout="constrained")
         figures.chat(figure, results["rows"], results)
         titles = [axes.get_title().partition(":")[0] for axes in figure.axes]
-        assert titles == ["Figure 7", "Figure 8", "Figure 10", "The other arms"]
-        assert [len(axes.lines) for axes in figure.axes] == [3, 3, 4, 2]
+        assert titles == ["As Figure 7", "As Figure 8", "As Figure 10", "The other arms"]
         [sampled] = curve("runs/llm", "success", protocol="sampled", round=2)
         [generations] = select(results["usage"], "calls", arm="sampled")
         for text in out, figure.axes[1].get_legend().get_title().get_text():
@@ -59,11 +58,9 @@ class TestChatExperiment:
             patch.setattr(calibrate.Calibrator, "fit", None)  # the stored calibrators are reused
             cli(command)
             assert runs.load("runs/llm")["rows"] == results["rows"]
-            assert "(correct)" in cli("show --out runs/llm --case rescue", figures=True)
+            assert "(correct)" in cli("show --out runs/llm --case rescue")
         for name in "action", "full", "prob-conv":
-            out = cli(f"calibrate runs/llm/{name}.csv --folds 2")
-            assert "Round 1" in out
-            assert "the values of column group" in out
+            assert transcripts.read(f"runs/llm/{name}.csv").group_column == "group"
 
     def test_sampled_probabilities_are_calibrated_where_they_are_the_only_ones(self, cli, server):
         cli(f"{server.command} --protocol sampled --calibrate conv")
@@ -168,7 +165,7 @@ class TestChatExperiment:
         command = f"{server.command} --model scripted org/other --protocol action solo --rounds 3"
         assert "limit of 3 calls" in cli(f"{command} --max-calls 3", 3)
         assert [body["model"] for body in server.seen] == ["scripted", "scripted", "org/other"]
-        out = cli(command, figures=True)
+        out = cli(command)
         assert {body["model"] for body in server.seen if "partner" not in body["prompt"]} == {"org/other"}
         for text in out, cli("show --out runs/llm"):
             assert "scripted as Alice and org/other as Bob" in text

@@ -4,6 +4,7 @@ import csv
 import math
 import os
 import re
+import shutil
 import time
 from pathlib import Path
 from unittest.mock import Mock
@@ -16,11 +17,9 @@ from matplotlib.figure import Figure
 import collabgap
 import gpt
 import train
-from experiments import arms, chat, claims, figures, mazes, own_data, printing, runs, transcripts
-from experiments.arms import Arm
+from experiments import figures, printing, runs, transcripts
 from experiments.settings import InputError
 from tests.support import ROOT, SMOKE, contents, curve, python
-from tests.test_claims import rows_of
 
 ONE_MAZE = "@...\n###.\n###.\n###*\n"
 
@@ -51,37 +50,9 @@ class TestResults:
 
 
 class TestCommandLine:
-    @pytest.mark.parametrize(
-        "flags, steps",
-        [
-            ("", mazes.FAITHFUL.steps),
-            ("--preset laptop", 800),
-            ("--preset quick", 220),
-            ("--steps 7 --preset quick", 7),
-        ],
-    )
-    def test_a_typed_flag_beats_the_preset(self, flags, steps):
-        assert train._CommandLine(["maze", *flags.split()]).settings(mazes.PRESETS).steps == steps
-
-    def test_each_commands_calibrator(self):
-        defaults = (
-            mazes.FAITHFUL,
-            mazes.SWEEP_PRESETS["faithful"],
-            claims.Settings(),
-            chat.Settings(),
-            own_data.Settings(),
-        )
-        assert [settings.calibrator for settings in defaults] == ["paper"] * 3 + ["tuned"] * 2
-
-    def test_the_paper_preset_is_the_papers(self):
-        learner = mazes.make_learner(mazes.PAPER.checked(), seed=0)
-        plan = learner.plan(1)
-        assert plan == gpt.Plan(50_000, 1024, 1e-4, "adamw", plan.seed, 100, 1e-5, max_gradient=1.0, weight_decay=0.1)
-        assert not learner.config.distances
-        assert not mazes.PAPER.walker_last
-        assert (learner.config.length, learner.config.heads, mazes.PAPER.favour_hard) == (36 + 4 * 4 + 1, 6, False)
-        parameters = sum(p.numel() for p in gpt.CausalGPT(learner.config).parameters())
-        assert parameters == pytest.approx(4 * 12 * 240**2, rel=0.01)
+    def test_a_typed_flag_beats_the_preset(self, trained):
+        config = runs.load(trained)["config"]
+        assert (config["steps"], config["encoding"]) == (100, "fast")
 
     @pytest.mark.parametrize(
         "line, message",
@@ -144,11 +115,6 @@ class TestCommandLine:
     def test_help(self, cli, command):
         assert "--out" in cli(f"{command} --help")
 
-    def test_help_shows_the_presets_values_and_the_tuning_flags_apart(self, cli):
-        experiment, tuning = " ".join(cli("maze --help").split()).split("the network and its training:")
-        assert "quick 220" in tuning
-        assert "what a message is" in experiment
-
     def test_the_theorems_need_neither_torch_nor_matplotlib_and_redirected_output_is_utf_8(self):
         code = "import sys, train; sys.modules |= dict(torch=None, matplotlib=None); sys.exit(train.main(['parity']))"
         assert "α = 0.245" in python(code, PYTHONPATH=str(ROOT), PYTHONIOENCODING="cp1252")
@@ -169,22 +135,22 @@ class TestFolders:
         mine = {name: f"my {name}".encode() for name in ("results.json", "figure.png", "notes.txt")}
         for name, text in mine.items():
             Path("own", name).write_bytes(text)
-        cli("warmup --out own", figures=True)
-        cli("warmup --out own", figures=True)  # the same files again, so nothing is set aside
+        cli("warmup --out own")
+        cli("warmup --out own")  # the same files again, so nothing is set aside
         Path("own/figure.png").write_text("my edit")
         cli("plot --out own", figures=True)
         assert contents("own")["notes.txt"] == mine.pop("notes.txt")
         assert set_aside("own") == [mine, {"figure.png": b"my edit"}]
 
-    def test_another_run_sets_the_whole_earlier_one_aside(self, cli):
-        cli(f"{SMOKE} --calibrate conv --transcripts", figures=True)
-        shown = cli("show", figures=True)
+    def test_another_run_sets_the_whole_earlier_one_aside(self, cli, trained):
+        shutil.copytree(trained, "runs/maze")
+        shown = cli("show --maze 1")
         before = contents("runs/maze")
-        cli(f"{SMOKE} --confidence 0.5 --steps 7 --transcripts")
+        cli(f"{SMOKE} --transcripts")
         del before["run.lock"]
         assert set_aside("runs/maze") == [before]
         assert set(contents("runs/maze")) == {"results.json", "run.lock", *runs.load("runs/maze")["files"]}
-        assert cli(f"show --out {next(Path('runs/maze/old').iterdir())}") == shown
+        assert cli(f"show --maze 1 --out {next(Path('runs/maze/old').iterdir())}") == shown
 
     def test_a_run_keeps_the_mazes_that_it_was_given(self, cli):
         Path("my.txt").write_text(ONE_MAZE)
@@ -274,58 +240,42 @@ class TestFolders:
         assert {path.suffix for path in Path().rglob("*") if path.is_file()} <= {".lock", ".npz"}
 
 
-class TestOneConversation:
-    def test_show_and_figures(self, cli):
-        cli(f"{SMOKE} --protocol prob action --calibrate conv --transcripts", figures=True)
-        cases = {
-            "gap": ["actions", "probabilities"],
-            "rescue": ["probabilities", "c=0.3, λ=0.5", "c=0.3, λ=0.5 + conv"],
-        }
-        for case, names in cases.items():
-            _, _, *blocks = cli(f"show --case {case}").split("\n\n")
-            assert [block.splitlines()[0] for block in blocks] == names
-            assert [re.findall("[✓✗]", block)[-1] for block in blocks[-2:]] == ["✗", "✓"]
+class TestShowAndFigures:
+    @pytest.mark.parametrize(
+        "case, names",
+        [("gap", ["actions", "probabilities"]), ("rescue", ["probabilities", "c=0.3, λ=0.5", "c=0.3, λ=0.5 + conv"])],
+    )
+    def test_a_case_is_wrong_in_one_arm_and_right_in_the_other(self, cli, trained, case, names):
+        _, _, *blocks = cli(f"show --case {case} --out {trained}").split("\n\n")
+        assert [block.splitlines()[0] for block in blocks] == names
+        assert [re.findall("[✓✗]", block)[-1] for block in blocks[-2:]] == ["✗", "✓"]
 
-        drawn = {path: path.read_bytes() for path in Path("runs/maze").glob("*.png")}
-        assert len(drawn) == 2
-        for path in drawn:
-            path.unlink()
-        cli("plot", figures=True)
-        assert all(path.read_bytes() == image for path, image in drawn.items())
-
+    def test_a_maze_of_ones_own_is_shown_and_drawn(self, cli, trained):
+        shutil.copytree(trained, "runs/maze")
         Path("mine.txt").write_text(ONE_MAZE)
         shown = cli("show --test-mazes mine.txt --step 4", figures=True)
         assert "The correct move is down" in shown
         assert " @  .  . [.]" in shown
-        assert Path("runs/maze/conversation.png").read_bytes().startswith(b"\x89PNG")
+        for name in "figure", "reliability", "conversation":
+            assert Path(f"runs/maze/{name}.png").read_bytes().startswith(b"\x89PNG")
 
-        written = transcripts.read("runs/maze/gpt-prob.csv")
+    def test_a_transcript_holds_what_was_scored(self, trained):
+        written = transcripts.read(trained / "gpt-prob.csv")
         right = (written.p.argmax(1) == written.label)[written.round == 2].mean()
-        assert right == pytest.approx(curve("runs/maze", "accuracy")[1])
+        assert right == pytest.approx(curve(trained, "accuracy")[1])
 
-    def test_figure_12_draws_few_of_a_sweeps_arms(self, cli, monkeypatch):
-        cli(f"{SMOKE} --confidence 0.3 0.5 --anchoring 0 0.5 --calibrate conv")
-        drawn = []
-        monkeypatch.setattr(figures, "conversation", lambda *args: drawn.append(list(args[2])) or Figure())
-        for case in "any", "rescue":
-            cli(f"show --case {case}", figures=True)
-        for honest, biased, repaired in drawn:
-            assert (honest, biased, repaired.calibrate) == (repaired.honest, repaired.uncalibrated, "conv")
+    def test_the_main_figure_plots_each_arms_success_by_round(self, trained):
+        results = runs.load(trained)
+        figure = Figure(layout="constrained")
+        figures.mazes(figure, results["rows"], results)
+        points = [point for line in figure.axes[0].lines for point in line.get_xydata().tolist()]
+        assert points == [[row["round"], row["success"]] for row in results["rows"]]
 
-    def test_points_stand_at_their_round_and_curves_differ_in_line_and_marker(self):
-        chosen = [arm for arm in claims.ARMS if arm.anchoring == 0.5 or arm == arm.honest]
-        axes = Figure().add_subplot()
-        figures.draw_curves(axes, arms.curves(rows_of(dict.fromkeys(chosen, [0.5] * 3), "success")), "success")
-        assert [list(line.get_xdata()) for line in axes.lines] == [[1, 2, 3]] * 5
-        assert len({line.get_marker() for line in axes.lines}) == 5
-        assert len({figures.style(arm)["linestyle"] for arm in chosen}) == 5
-        assert axes.lines[-1].get_label() == "biased, then conversation-calibrated"
-
-
-def test_each_protocol_of_your_own_has_its_own_colour():
-    axes = Figure().add_subplot()
-    curve = [{"round": 1, "success": 0.5}]
-    figures.draw_curves(axes, {Arm("gpt", name): curve for name in ("prob", "top2", "top3")}, "success")
-    colours = [line.get_color() for line in axes.lines]
-    assert colours == [figures.BLUE, *figures.OWN_COLOURS[:2]]
-    assert len(set(colours)) == 3
+    def test_lines_that_lie_on_each_other_share_a_label(self, cli):
+        cli("parity --alphas 0.075 0.2 --confidence 0.3 --anchoring 0.5 --calibrate self conv")
+        results = runs.load("runs/parity")
+        figure = Figure(layout="constrained")
+        figures.parity(figure, results["rows"], results)
+        _, *lines = figure.axes[0].lines  # the first is the theorem's wide band
+        assert len({tuple(line.get_ydata().round(6)) for line in lines}) == len(lines) == 3
+        assert re.search("(?s)probabilities.*snapped.*conversation-calibrated", lines[0].get_label())

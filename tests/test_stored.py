@@ -2,16 +2,21 @@
 
 import re
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 
 import calibrate
 import collabgap
 import gpt
+import llm
 import train
-from experiments import runs
+from experiments import figures, migrate, runs
 from experiments.maze_sets import MazeSource
+from tests.chat_server import completion
 from tests.support import ROOT, SMOKE, contents, curve, select
 
 TINY = "--preset laptop --size 3 --rounds 2 --width 8 --layers 2 --heads 2 --steps 30 --batch 16 --n-test 50"
@@ -32,8 +37,10 @@ def test_models_and_results(cli, monkeypatch, release, folder):
         losses = [collabgap.scores(turn.forecast, test.steps.move)["log_loss"].mean() for turn in turns]
         assert losses == pytest.approx(curve(folder, "log_loss", confidence=1, protocol=protocol), abs=1e-3)
     assert "(correct)" in cli(f"show --out {folder}")
-    cli(f"plot --out {folder}", figures=folder == "grid")
-    assert Path(folder, "figure.png").exists() == (folder == "grid")
+    results = runs.load(folder)
+    figure = Figure(layout="constrained")
+    figures.mazes(figure, results["rows"], results)
+    assert figure.axes[0].lines[0].get_ydata().tolist() == curve(folder, "success", confidence=1, protocol="prob")
 
 
 def test_a_new_run_keeps_the_stored_one(cli, release):
@@ -93,3 +100,23 @@ def test_a_chat_run_replays_without_a_request(cli, release):
     for _ in range(2):  # the second time, results.json is today's
         cli(f"llm --model stand-in --preset smoke --calibrate conv {flags} --out chat")
         assert curve("chat", "log_loss") == pytest.approx(select(stored["rows"], "log_loss"), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "protocol, reply, forecast",
+    [
+        ("action", "Move: down, or rather\nMove: up\nThe goal is 7 cells away.", [0, 0, 1, 0]),
+        ("prob", "down: 0.7, right: 0.3\nI am fairly sure.", [0.7, 0.3, 0, 0]),
+        ("prob", "I would say [0.1, 0.9, 0, 0].", [0.1, 0.9, 0, 0]),
+    ],
+)
+def test_a_reply_without_a_stored_reading_is_read_as_it_was(server, protocol, reply, forecast):
+    """Releases 1.0 and 1.1 took these replies, and stored no readings. Today's rules would ask again."""
+    situations = [llm.Situation(["@..", "??.", "?#*"], [])]
+    server.always(completion(reply))
+    with closing(llm.Client("m", server.url, cache="replies.sqlite")) as client:
+        llm.speaker(client, protocol, attempts=1)(situations, None)
+    with closing(sqlite3.connect("replies.sqlite")) as database:
+        database.execute("DROP TABLE readings")
+    with closing(migrate.Client("m", server.url, cache="replies.sqlite", max_calls=0)) as client:
+        assert llm.speaker(client, protocol)(situations, None)[0][0] == pytest.approx(forecast)
