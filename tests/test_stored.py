@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from matplotlib.figure import Figure
@@ -72,6 +73,21 @@ def test_a_checkpoint_goes_on_to_the_unbroken_runs_result(cli, monkeypatch, rele
     cli(command)
     assert taken[:2] == [0, 12]
     assert curve("checkpoint", "log_loss") == pytest.approx(curve("grid", "log_loss", protocol="prob"), abs=1e-3)
+
+
+def test_the_changelogs_flags_go_on_from_the_default_gpt_of_2_0(cli, monkeypatch):
+    shutil.copytree(ROOT / "tests/data/2.0/text-checkpoint", "runs/maze")
+    [flags] = re.findall("2.0's network is `(.*?)`", (ROOT / "CHANGELOG.md").read_text("utf-8"))
+    command = f"maze {flags} --size 3 --rounds 2 --width 8 --steps 30 --batch 16 --n-test 50"
+    step = gpt.Trainer.step
+    monkeypatch.setattr(gpt.Trainer, "step", Mock(side_effect=KeyboardInterrupt))
+    wanted = re.findall(r"round\S+\.npz", cli(command, 130).partition("wants")[2])
+    for path, name in zip(sorted(Path("runs/maze/models").iterdir()), wanted, strict=True):
+        path.rename(path.with_name(name))
+    taken = []
+    monkeypatch.setattr(gpt.Trainer, "step", lambda trainer: taken.append(trainer.done) or step(trainer))
+    cli(command)
+    assert taken == list(range(12, 30))
 
 
 def test_a_finished_model_is_shown_but_not_reused(cli, release):
