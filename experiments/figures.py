@@ -64,7 +64,7 @@ def titled(figure: Figure, title: str, *sentences: str) -> None:
     """One title above, and a small caption below for all the rest."""
     figure.get_layout_engine().set(h_pad=0.1)  # type: ignore[union-attr, call-arg]
     figure.suptitle(plain(title), fontsize=14)
-    caption = textwrap.fill(" ".join(sentences), width=int(14 * figure.get_figwidth()))
+    caption = textwrap.fill(" ".join(sentences), width=int(15 * figure.get_figwidth()))
     figure.supxlabel(plain(caption), fontsize=8.5, color="0.35")
 
 
@@ -311,7 +311,7 @@ def sweep(figure: Figure, rows: list[Row], results: Results) -> None:
         draw_panel(all_axes[-1], "round_to", [arm for arm in final if arm.round_to])
         all_axes[-1].set(xlabel="decimals in a message", xticks=config["round_to"], title="honest, but rounded")
     all_axes[0].set(**SUCCESS_AXIS)
-    all_axes[0].legend(frameon=False, fontsize=9, loc="lower right")
+    all_axes[-1].legend(frameon=False, fontsize=9, loc="best")
 
 
 def reliability(figure: Figure, rows: list[Row], results: Results) -> None:
