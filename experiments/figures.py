@@ -84,7 +84,7 @@ def parity(figure: Figure, rows: list[Row], results: Results) -> None:
         draw_curves(axes, arms, "excess_loss")
         if smallest < 1e-3 and not any(arm.biased for arm in arms):  # a linear axis would hide the last rounds
             axes.set_yscale("symlog", linthresh=smallest)
-            axes.set_ylim(bottom=0)
+            axes.set_ylim(0, 1.5 * axes.get_ylim()[1])
         axes.set_ylabel("squared loss above the Bayes risk")
         legend_below(axes)
 
@@ -223,7 +223,8 @@ def draw_success(axes: Any, arms: Curves) -> None:
 
 
 def legend_below(axes: Any) -> None:
-    axes.legend(frameon=False, fontsize=9, loc="upper center", bbox_to_anchor=(0.5, -0.13), ncols=2, handlelength=4)
+    place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.15)}
+    axes.legend(frameon=False, fontsize=9, ncols=2, handlelength=4, labelspacing=1, **place)
 
 
 def draw_curves(axes: Any, arms: Curves, key: str) -> None:
