@@ -1,4 +1,4 @@
-"""The paper's maze experiment on one page, with the paper's GPT and MLP. About two minutes on a laptop.
+"""The paper's maze experiment on one page, with the paper's GPT and MLP. One to two minutes on a laptop.
 
     python examples/walkthrough.py
 
