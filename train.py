@@ -275,7 +275,8 @@ def _options(field: Field[Any], kind: Any, presets: dict[str, Any]) -> dict[str,
 
     def number(text: str) -> float:
         if not low <= kind(text) <= high:
-            raise argparse.ArgumentTypeError(f"{text} is out of range: use a number from {low:,} to {high:,}")
+            limits = f"from {low:,} to {high:,}".replace("to inf", "up")
+            raise argparse.ArgumentTypeError(f"{text} is out of range: use a number {limits}")
         return kind(text)
 
     number.__name__ = kind.__name__  # argparse names it in its errors

@@ -421,7 +421,7 @@ def describe(settings: Settings, results: Results) -> str:
     for arm, curve in curves.items():
         reached = [f"round {row['round']}" for row in curve if row["excess_loss"] <= small_enough]
         lines.append(f"  {arm}: {reached[0] if reached else f'not within {settings.rounds} rounds'}")
-    if not results["assumption_3_1"]:
+    if not results["assumption_3_1"] and "history" not in settings.protocol:
         lines.append("Assumption 3.1 fails: two prefixes share a sum, so the closed form may need --protocol history.")
     return "\n".join(lines + dip_note(results["rows"]))
 

@@ -104,7 +104,7 @@ class TestTraining:
 
     @posix_only
     def test_two_processes_train_like_one_even_if_saving_is_slow(self, cli):
-        flags = f"{SMOKE} --steps 5 --batch 15 --protocol prob action"
+        flags = f"{SMOKE} --steps 5 --batch 15"
         cli(f"{flags} --out one")
         Path("slow.py").write_text(
             "import sys, time, numpy, train\n"
