@@ -64,6 +64,21 @@ def trained(tmp_path_factory):
     return folder
 
 
+def record_steps(monkeypatch, interrupt):
+    """The list of the training steps that are begun from now on. Ctrl-C comes at number `interrupt`, counted from 1."""
+    step = gpt.Trainer.step
+    taken = []
+
+    def recorded(trainer):
+        taken.append(trainer.done)
+        if len(taken) == interrupt:
+            raise KeyboardInterrupt
+        return step(trainer)
+
+    monkeypatch.setattr(gpt.Trainer, "step", recorded)
+    return taken
+
+
 def select(found, key, **arm):
     """One key of the rows that have these values."""
     return [row[key] for row in found if all(row[name] == value for name, value in arm.items())]

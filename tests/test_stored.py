@@ -5,7 +5,6 @@ import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 from matplotlib.figure import Figure
@@ -18,7 +17,7 @@ import train
 from experiments import figures, migrate, runs
 from experiments.maze_sets import MazeSource
 from tests.chat_server import completion
-from tests.support import ROOT, SMOKE, contents, curve, select
+from tests.support import ROOT, SMOKE, contents, curve, record_steps, select
 
 TINY = "--preset laptop --size 3 --rounds 2 --width 8 --layers 2 --heads 2 --steps 30 --batch 16 --n-test 50"
 
@@ -55,16 +54,7 @@ def test_a_new_run_keeps_the_stored_one(cli, release):
 
 def test_a_checkpoint_goes_on_to_the_unbroken_runs_result(cli, monkeypatch, release):
     """The changelog's step: the run names the checkpoint that it found and the one that it wants. Rename it."""
-    step = gpt.Trainer.step
-    taken = []
-
-    def stopping_at_first(trainer):
-        taken.append(trainer.done)
-        if len(taken) == 1:
-            raise KeyboardInterrupt
-        return step(trainer)
-
-    monkeypatch.setattr(gpt.Trainer, "step", stopping_at_first)
+    taken = record_steps(monkeypatch, interrupt=1)
     command = (
         f"maze {TINY} --device cpu --message-floor {runs.load('grid')['config']['message_floor']} --out checkpoint"
     )
@@ -79,15 +69,12 @@ def test_the_changelogs_flags_go_on_from_the_default_gpt_of_2_0(cli, monkeypatch
     shutil.copytree(ROOT / "tests/data/2.0/text-checkpoint", "runs/maze")
     [flags] = re.findall("2.0's network is `(.*?)`", (ROOT / "CHANGELOG.md").read_text("utf-8"))
     command = f"maze {flags} --size 3 --rounds 2 --width 8 --steps 30 --batch 16 --n-test 50"
-    step = gpt.Trainer.step
-    monkeypatch.setattr(gpt.Trainer, "step", Mock(side_effect=KeyboardInterrupt))
+    taken = record_steps(monkeypatch, interrupt=1)
     wanted = re.findall(r"round\S+\.npz", cli(command, 130).partition("wants")[2])
     for path, name in zip(sorted(Path("runs/maze/models").iterdir()), wanted, strict=True):
         path.rename(path.with_name(name))
-    taken = []
-    monkeypatch.setattr(gpt.Trainer, "step", lambda trainer: taken.append(trainer.done) or step(trainer))
     cli(command)
-    assert taken == list(range(12, 30))
+    assert taken[1:] == list(range(12, 30))
 
 
 def test_a_finished_model_is_shown_but_not_reused(cli, release):

@@ -18,7 +18,7 @@ import maze
 import train
 from experiments import learner, model_files, runs, transcripts
 from experiments.maze_sets import MazeSource
-from tests.support import ROOT, SMOKE, TEXT, curve, posix_only, python, random_examples, random_network
+from tests.support import ROOT, SMOKE, TEXT, curve, posix_only, python, random_examples, random_network, record_steps
 
 
 class TestTraining:
@@ -185,16 +185,7 @@ class TestSavedModels:
     @pytest.mark.parametrize("flags", ["", "--encoding text --optimizer adamw --n-train 50"])
     def test_an_interrupted_run_ends_like_an_unbroken_one(self, cli, monkeypatch, flags):
         cli(f"{SMOKE} {flags} --out whole")
-        step = gpt.Trainer.step
-        taken = []
-
-        def counted(trainer):
-            taken.append(trainer.done)
-            if len(taken) == 28:
-                raise KeyboardInterrupt
-            return step(trainer)
-
-        monkeypatch.setattr(gpt.Trainer, "step", counted)
+        taken = record_steps(monkeypatch, interrupt=28)
         monkeypatch.setattr(learner, "CHECKPOINT_SECONDS", -1)
         cli(f"{SMOKE} {flags} --out broken", 130)
         cli(f"{SMOKE} {flags} --out broken")
