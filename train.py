@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import inspect
 import io
+import math
 import re
 import sys
 import time
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
 from experiments import printing, runs
+from experiments.arms import Results
 from experiments.settings import InputError, flag, is_first_process
 
 
@@ -140,7 +142,7 @@ _COMMANDS = {
 
 
 def _experiment(
-    command: str, settings: Any, run: Callable[[Any, Path], runs.Results], describe: Callable[[Any, runs.Results], str]
+    command: str, settings: Any, run: Callable[[Any, Path], Results], describe: Callable[[Any, Results], str]
 ) -> None:
     """run() writes any files of its own into the directory that it is given. The figures and results.json join them."""
     start = time.monotonic()
@@ -158,7 +160,7 @@ def _experiment(
     printing.say(f"Wrote {written} to {settings.out} after {printing.duration(time.monotonic() - start)}.")
 
 
-def _draw(folder: Path, results: runs.Results) -> list[str]:
+def _draw(folder: Path, results: Results) -> list[str]:
     if not printing.can_draw():
         return []
     from experiments import figures
@@ -275,8 +277,8 @@ def _options(field: Field[Any], kind: Any, presets: dict[str, Any]) -> dict[str,
 
     def number(text: str) -> float:
         if not low <= kind(text) <= high:
-            limits = f"from {low:,} to {high:,}".replace("to inf", "up")
-            raise argparse.ArgumentTypeError(f"{text} is out of range: use a number {limits}")
+            end = "up" if high == math.inf else f"to {high:,}"
+            raise argparse.ArgumentTypeError(f"{text} is out of range: use a number from {low:,} {end}")
         return kind(text)
 
     number.__name__ = kind.__name__  # argparse names it in its errors

@@ -465,7 +465,7 @@ def describe(settings: Settings, results: Results) -> str:
         estimates = [row for row in results["bias"] if name(row) == arm_name]
         lines.append(f"The bias of the model's own reports [90% CI], {arm_name}:")
         for row, words in zip(estimates, own_data.bias_lines(estimates, not estimates[0]["repaired"]), strict=True):
-            lines.append(f"  round {row['round']}: " + "\n    ".join(words))
+            lines.append(f"  round {row['round']}: {words}")
     for row in results["differences"]:
         gain = printing.estimate(row["success"], row["success_ci"], "+.3f")
         lines.append(f"Paired, ({name(row)}) − ({row['minus']}): {gain}")

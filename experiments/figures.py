@@ -342,8 +342,9 @@ def reliability(figure: Figure, rows: list[Row], results: Results) -> None:
         axes.set_title(title, fontsize=10)
         axes.set(xlabel="reported probability")
     all_axes[0].set_ylabel("how often the action was correct")
-    if all_axes[0].get_legend_handles_labels()[0]:
-        all_axes[-1].legend(*all_axes[0].get_legend_handles_labels(), frameon=False, fontsize=9, loc="upper left")
+    lines, labels = all_axes[0].get_legend_handles_labels()
+    if lines:
+        all_axes[-1].legend(lines, labels, frameon=False, fontsize=9, loc="upper left")
 
 
 def parts(row: Row) -> dict[str, dict[str, str]]:

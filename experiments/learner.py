@@ -23,7 +23,6 @@ from experiments import devices, model_files, printing
 from experiments.settings import InputError, Training, stream
 
 Network = gpt.CausalGPT | gpt.GridNet
-Tensors = dict[str, torch.Tensor]
 
 CHECKPOINT_SECONDS = 60
 
@@ -257,5 +256,5 @@ def checked_message(turn: Turn, protocol: str) -> np.ndarray:
     return message
 
 
-def shapes(weights: Tensors) -> dict[str, torch.Size]:
+def shapes(weights: model_files.Tensors) -> dict[str, torch.Size]:
     return {name: value.shape for name, value in weights.items()}

@@ -332,20 +332,20 @@ def z_score(target: np.ndarray, term: np.ndarray, given: list[np.ndarray], group
     return float(score.sum() / (np.linalg.norm(score) + 1e-9) * min(1, 5000 / len(score)) ** 0.5)
 
 
-def bias_lines(rounds: list[Row], messages_were_raw: bool = True) -> Iterator[list[str]]:
+def bias_lines(rounds: list[Row], messages_were_raw: bool = True) -> Iterator[str]:
     """Each round's estimate in words. Where an assumption fails, even its sign may be wrong, so it is not given."""
     for i, row in enumerate(rounds):
         heard_misfit = messages_were_raw and not all(earlier["formula_fits"] for earlier in rounds[:i])
         if not row["identified"] and row["anchoring"] is None:
-            yield ["the data cannot determine c"]
+            yield "the data cannot determine c"
         elif not row["identified"]:
-            yield ["the data cannot separate c from λ"]
+            yield "the data cannot separate c from λ"
         elif row["heard_bias"] or heard_misfit:
-            yield ["unknown: the speaker heard biased messages, so its own bias cannot be told from being misled"]
+            yield "unknown: the speaker heard biased messages, so its own bias cannot be told from being misled"
         elif not row["formula_fits"]:
-            yield ["unknown: §4's formula does not fit these reports well enough to give c and λ"]
+            yield "unknown: §4's formula does not fit these reports well enough to give c and λ"
         else:
-            yield [confidence_in_words(row) + anchoring_in_words(row)]
+            yield confidence_in_words(row) + anchoring_in_words(row)
 
 
 def confidence_in_words(row: Row) -> str:
@@ -395,7 +395,7 @@ def describe(settings: Settings, results: Results) -> str:
     groups = {row["round"]: row["groups"] for row in results["rows"]}
     rounds = groups if settings.apply or settings.extend else range(1, results["rounds"] + 1)
     few = [k for k in rounds if groups.get(k, 0) < LEAST_GROUPS]
-    for k, [words] in zip(groups, bias_lines(results["bias"]), strict=True):
+    for k, words in zip(groups, bias_lines(results["bias"]), strict=True):
         if k not in few:
             lines += ["", *score_table(results, k), *verdicts(results, k), f"Bias: {words}."]
         elif k == min(groups):  # the last rounds of a few long conversations get no table

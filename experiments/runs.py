@@ -132,7 +132,7 @@ def outdated(new: Path) -> set[str]:
     if not (new / "results.json").exists():
         return set()
     names = {path.name for pattern in DERIVED for path in new.parent.glob(pattern)}
-    if is_finished(new.parent):
+    with suppress(InputError):  # there may be no earlier run
         names |= {Path(name).name for name in load(new.parent)["files"]}
     return names
 

@@ -292,7 +292,7 @@ class TestVerdicts:
 
 
 def bias_in_words(p, y, prev=None):
-    [[line]] = own_data.bias_lines([own_data.bias(p, y, prev, np.arange(len(y)))])
+    [line] = own_data.bias_lines([own_data.bias(p, y, prev, np.arange(len(y)))])
     return line
 
 
