@@ -218,7 +218,9 @@ class Client:
                 return reading, text
             self.count("unreadable")
             if not stored and not self._batch.has_reading:  # stored replies do not count, so a rerun can go on
-                advice = f"Try {'without' if schema else 'with'} structured=True (--structured), or another model"
+                advice = "Ask the model to end its reply with the answer, or use structured=True (--structured)"
+                if schema:
+                    advice = "Try without structured=True (--structured), or another model"
                 if reply.truncated:
                     advice = f"It was cut off: raise max_tokens (--max-tokens) above {self._settings['max_tokens']}"
                 end = (self._cached(key) or reply).text[-120:]

@@ -3,11 +3,14 @@
 A reply is read by its form. None means unreadable: that costs one more call, where a misreading is a wrong result.
 
     1. Remove the reasoning and the markup, and decode JSON.
-    2. A statement has the form that the prompt asks for, "Move: down" or "down: 0.7, right: 0.3", and opens its line
-       or its clause. So "Partner's move: right" is none.
-    3. The answer is the statement that ends the reply. Only punctuation may follow it, or after a letter the option's
-       text, as in "Answer: C. Vitamin D".
-    4. If another statement disagrees, the reply is unreadable.
+    2. A statement has the form that the prompt asks for: "Move: down" or "down: 0.7, right: 0.3". One that follows a
+       possessive or a negation is none: "Partner's move: right", "I don't think the answer is up".
+    3. The answer is the statement that ends the reply, whatever earlier ones say. Only punctuation may follow it, or
+       after a letter the option's text, as in "Answer: C. Vitamin D".
+    4. Words may lead into it, as in "Next move: down", unless an earlier statement opened its line or its clause.
+       Then it may be a remark, and the reply is unreadable.
+
+No rule compares two statements. Dropping replies that restate the partner and then disagree would make up anchoring.
 """
 
 from __future__ import annotations
@@ -22,10 +25,12 @@ import numpy as np
 MOVES = ("down", "right", "up", "left")
 
 # The parts of a statement, in plain text. Repeats are bounded or possessive, which keeps reading linear in time.
-_OPENS_CLAUSE = r"(?:^\d\d?\)|^|(?<=[.,;!?。]))[^\w\n]{0,8}?"  # a bullet or a bracket may come first
-_LABEL = r"(?:(?:the|my|final|correct) ){0,3}(?:move|answer|probabilities)(?: is\b| ?[:=\n])[\s:]{0,3}"
+_OPENS_CLAUSE = r"(?:^\d\d?\)|^(?!>)|(?<=[.,;!?。]))[^\w\n]{0,8}?"  # a bullet or a bracket may come first
+_LABEL = r"\b(?:(?:the|my|final|correct) ){0,3}(?:move|answer|probabilities)(?: is\b| ?[:=\n])[\s:]{0,3}"
 _NUMBER = r"(?>(?:\d+(?:\.\d+)?|\.\d+)(?:e-?\d+)?(?: ?/ ?[1-9]\d*)?(?: ?%)?)"  # 0.7, .7, 7e-1, 7/10, 70%
 _PUNCTUATION = r"[^\w?]*+"  # a question is no answer
+_POSSESSIVE = r"(?:\w's|\b(?:your|their|his|her))(?: (?!my |the )\w+){0,2}:? ?"  # partner's latest
+_NEGATION = r"(?:n't|\bnot)(?: \w+)? "  # don't think
 _LONGEST_OPTION = 500  # characters
 
 
@@ -33,19 +38,22 @@ def read_move(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray | None:
     """The action in "Move: down" or "The answer is (B)", one-hot. The whole reply may also be the action's name."""
     names = _names(actions)
     text = _plain(_decode_json(answer(reply), names))
-    action = rf"(?:[-•] )?[(\[ ]{{0,3}}(?:option \(?)?({_any_of(names)})"  # down, (b), option b
+    action = rf"(?:[-•] )?[(\[ ]{{0,3}}(?:option \(?)?(?P<action>{_any_of(names)})"  # down, (b), option b
 
     one_hot = dict(zip(names, np.eye(len(names)), strict=True))
     if name_alone := re.fullmatch(rf"(?:#+ )?{action}{_PUNCTUATION}", text):
-        return one_hot[name_alone[1]]
+        return one_hot[name_alone["action"]]
 
-    statements = []
-    for found in re.finditer(rf"(?m){_OPENS_CLAUSE}(?:{_LABEL}){{1,3}}{action}", text):
-        end = found.end()
-        if re.fullmatch("[a-z]", found[1]):
-            end += len(_option_text(text[end : end + _LONGEST_OPTION]))
-        statements.append((one_hot[found[1]], end))
-    return _final_answer(statements, text)
+    found = _last_statement(rf"(?:{_LABEL}){{1,3}}{action}", text)
+    if found is None:
+        return None
+    name = found["action"]
+    rest = text[found.end() :]
+    if re.fullmatch("[a-z]", name):
+        rest = rest.removeprefix(_option_text(rest[:_LONGEST_OPTION]))
+    if not re.fullmatch(_PUNCTUATION, rest):
+        return None
+    return one_hot[name]
 
 
 def read_probabilities(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray | None:
@@ -57,27 +65,37 @@ def read_probabilities(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray
     on_one_line = rf"{pair}(?:[,;| ]{{1,5}}(?:and )?{pair})+"
     next_line = r"[,;.| ]{0,3}\n(?:\d\d?[.)] |[^\w\n]{0,4}?)"  # with its number, its bullet or a table's bars
     one_a_line = rf"{pair}(?:{next_line}{pair}(?=[^\w\n]*+$))+"
-    opening = rf"{_OPENS_CLAUSE}(?:{_LABEL}){{0,3}}[(\[ ]{{0,3}}"
 
-    # A list that opens no clause is matched too, and skipped whole. Its tail would otherwise pass for a statement.
+    found = _last_statement(rf"(?:{_LABEL}){{0,3}}[(\[ ]{{0,3}}(?P<list>{on_one_line}|{one_a_line})", text)
+    if found is None or not re.fullmatch(_PUNCTUATION, text[found.end() :]):
+        return None
+    return _distribution(re.findall(pair, found["list"]), names)
+
+
+def _last_statement(form: str, text: str) -> re.Match[str] | None:
+    """Rules 2 and 4: the last statement of this form. None if there is none, or if it may be a remark."""
     statements = []
-    for found in re.finditer(rf"(?m)(?P<opening>{opening})?(?P<list>{on_one_line}|{one_a_line})", text):
-        p = _distribution(re.findall(pair, found["list"]), names)
-        if found["opening"] is not None and p is not None:
-            statements.append((p, found.end()))
-    return _final_answer(statements, text)
-
-
-def _final_answer(statements: list[tuple[np.ndarray, int]], text: str) -> np.ndarray | None:
-    """Rules 3 and 4. Each statement is a forecast, with the place in the text where it ends."""
+    for found in re.finditer(rf"(?m)(?P<opening>{_OPENS_CLAUSE})?{form}", text):
+        if _opens_clause(found) or not _is_disowned(found):
+            statements.append(found)
     if not statements:
         return None
-    last, end = statements[-1]
-    if not re.fullmatch(_PUNCTUATION, text[end:]):
-        return None
-    if any(np.abs(p - last).max() > 1e-9 for p, _ in statements):
+    *earlier, last = statements
+    if not _opens_clause(last) and any(map(_opens_clause, earlier)):
         return None
     return last
+
+
+def _opens_clause(statement: re.Match[str]) -> bool:
+    return statement["opening"] is not None
+
+
+def _is_disowned(statement: re.Match[str]) -> bool:
+    """Whether it follows a possessive or a negation. The 's in "here's my move" is no possessive."""
+    words_before = statement.string[max(statement.start() - 80, 0) : statement.start()]
+    if re.search(rf"{_POSSESSIVE}\Z", words_before):
+        return not statement[0].startswith(("my ", "the "))
+    return re.search(rf"{_NEGATION}\Z", words_before) is not None
 
 
 def _option_text(rest: str) -> str:
@@ -144,7 +162,10 @@ _MARKUP = [  # (pattern, replacement), applied in this order
     (r"\\[dt]?frac\{([\d.]+)\}\{([\d.]+)\}", r"\1/\2"),
     (r"\\approx", "="),
     (r"\\[a-z]+|\\[()\[\],;!]|[{}_]|</?[a-z_]+>|<\|\w+\|>", " "),  # the rest of LaTeX, and tags
-    (r"""[*`"“”$&\\]|(?<!\w)['‘’]|['’](?!\w)""", ""),  # emphasis and quotation marks, but not apostrophes
+    (r"[‘’ʼ′]", "'"),  # a model may set an action's name in a printer's apostrophes and hyphens
+    (r"[\u2010\u2012\u2212]|(?<=[^\W\d])[–—](?=[^\W\d])", "-"),
+    (r"[\u00ad\u200b\u2060]", ""),  # invisible marks for line breaking
+    (r"""[*`"“”$&\\]|(?<!\w)'|'(?!\w)""", ""),  # emphasis and quotation marks, but not apostrophes
 ]
 
 
@@ -166,7 +187,11 @@ def _decode_json(text: str, names: list[str]) -> str:
         for field, value in fields:
             if _plain(field) in ("move", "answer", *names) or _plain(str(value)) in names:
                 kept.append(f"{field}: {value}")
-        return ", ".join(kept) or found[0]
+        if not kept:
+            return found[0]
+        if text.startswith(",", found.end()):  # it opens a line, so that by rule 4 a later field cannot pass for it
+            return "\n" + ", ".join(kept)
+        return ", ".join(kept)
 
     return re.sub(_JSON_OBJECT, decode, text)
 

@@ -268,7 +268,9 @@ def test_set(settings: Settings, seed: int, given_mazes: str) -> Mazes:
 
 
 def advice(settings: Settings) -> str:
-    return f"try more --max-tokens, or a run {'without' if settings.structured else 'with'} --structured"
+    if settings.structured:
+        return "try more --max-tokens, or a run without --structured"
+    return "a reply must end with its answer, so try more --max-tokens, or a run with --structured"
 
 
 # Ours: paying for nothing twice

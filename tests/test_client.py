@@ -572,6 +572,7 @@ class TestChatClient:
         [
             (completion("I wonder", finish_reason="length"), False, "I wonder.*--max-tokens"),
             (completion("Hard to say."), True, "Hard to say.*without structured"),
+            (completion("Move: up\nI hope that helps."), False, "helps.*end its reply with the answer"),
             (TOO_LONG, False, "context length"),
         ],
     )

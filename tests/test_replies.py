@@ -5,6 +5,8 @@ import random
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import llm
 from tests.chat_server import LETTERS
@@ -45,6 +47,11 @@ class TestReadingReplies:
             '{"move": "down", "reasoning": "Right is a wall.", "confidence": 0.8}',
             "Partner's move: right. I see a wall there.\nMove: down",
             "My partner wrote:\n> It is open.\n> Move: right\nI see a wall.\nMove: down",
+            "Move: right\nNo, that is a dead end.\nMove: down",
+            "Next move: down",
+            "So my answer is: Move: down",
+            "Here's my move: down",
+            "Partner’s move: right\nRight is not open so my next move: down",
         ],
     )
     def test_a_move_is_read(self, reply):
@@ -64,9 +71,11 @@ class TestReadingReplies:
             "Move: right\nFinal decision: down",
             "Move: right. Wait, that is a wall.",
             "Move: right\nMove: south",
-            "Move: right\nThat is a wall.\nMove: down",
-            "If it is open, Move: right. Otherwise, Move: down.",
-            '{"move": "up", "move": "down"}',
+            "Move: right\nOnce there, my next move: down",
+            "Move: right\n> Move: down",
+            "My partner’s latest move: down",
+            "Their move: down",
+            "Walls to remove: down",
             '{"move": "right", "final_decision": "down"}',
         ],
     )
@@ -87,7 +96,8 @@ class TestReadingReplies:
             ("| Move | P |\n|---|---|\n| down | 0.4 |\n| right | 0.6 |", [0.4, 0.6, 0, 0]),
             ("down: 0.5, right: 0.5, up: 0.1, left: 0", [5 / 11, 5 / 11, 1 / 11, 0]),
             (f"Final probabilities: {OWN}", [0.6, 0.3, 0.1, 0]),
-            (f"{OWN}\n{OWN}", [0.6, 0.3, 0.1, 0]),
+            (f"Updated probabilities: {OWN}", [0.6, 0.3, 0.1, 0]),
+            (f"My partner sent\n{OTHER}\nI see a wall.\n{OWN}", [0.6, 0.3, 0.1, 0]),
             (f"Partner's probabilities: {OTHER}. I see a wall there.\n{OWN}", [0.6, 0.3, 0.1, 0]),
             (f"Partner's probabilities: down: 0, right: 0.9, up: 0.1, left: 0\n{OWN}", [0.6, 0.3, 0.1, 0]),
             (f"Steps to the goal:\ndown: 7\nright: 9\n{OWN}", [0.6, 0.3, 0.1, 0]),
@@ -113,7 +123,8 @@ class TestReadingReplies:
             "Chance of a wall down: 0.7\nChance of a wall right: 0.3",
             "My partner's probabilities: down: 0, right: 0.9, up: 0.1, left: 0",
             f"{OTHER}\nFinal: 60% down, 40% right",
-            f"{OWN}\nA bolder version:\n{OTHER}",
+            f"{OWN}\nA bolder version: {OTHER}",
+            f"Partner's probabilities:\n{OTHER}",
         ],
     )
     def test_unclear_probabilities_are_unreadable(self, reply):
@@ -135,13 +146,13 @@ class TestReadingReplies:
             ("Answer: C. Vitamin D", LETTERS, "C"),
             ("The answer is (B) Vitamins A and D.", LETTERS, "B"),
             ("**Answer: B) E. coli**", LETTERS, "B"),
-            ("The historian argues that the answer is A) the treaty.\nThe likelier answer is (C).", LETTERS, None),
+            ("The historian argues that the answer is A) the treaty.\nThe likelier answer is (C).", LETTERS, "C"),
             ("The answer is A) the treaty. It is C, though.", LETTERS, None),
             ("Answer: A. Final decision: C", LETTERS, None),
             ("The answer is (A) or (B).", LETTERS, None),
             ("Answer: A good choice is hard to find.", LETTERS, None),
             ("Answer: B\nA makes more sense.", LETTERS, None),
-            ("The capacitance is \\boxed{C}", LETTERS, None),
+            ("So we choose \\boxed{C}", LETTERS, "C"),
             ("\\boxed{a + b}", LETTERS, None),
             ("Answer: no idea", AWKWARD, None),
             ("Answer: C#", AWKWARD, None),
@@ -187,6 +198,14 @@ class TestReadingReplies:
         forecast = llm.read_probabilities(reply({actions[1]: 0.75, actions[0]: 2.5e-1}), actions)
         assert forecast.tolist() == [0.25, 0.75]
 
+    @pytest.mark.parametrize("apostrophe, hyphen", ["'-", "’\u2011", "ʼ–"])
+    def test_a_name_may_come_back_in_a_printers_marks(self, apostrophe, hyphen):
+        actions = ["don't know", "non-toxic"]
+        unsure, safe = f"don{apostrophe}t know", f"non{hyphen}toxic"
+        assert [move_in(f"Answer: {name}", actions) for name in (unsure, safe)] == actions
+        assert llm.read_probabilities(f"{safe}: 0.75, {unsure}: 0.25", actions).tolist() == [0.25, 0.75]
+        assert move_in("Answer: don't know", [unsure, safe]) == unsure
+
     @pytest.mark.parametrize("actions", [["a", "A"], ["A", "A*"], ["a"], "ab", [0, 1], ["a", ""]])
     def test_actions_that_cannot_be_told_apart_are_refused(self, actions):
         with pytest.raises(ValueError, match="the actions"):
@@ -197,7 +216,7 @@ class TestReadingReplies:
         """What comes before an answer leaves it readable. What comes after may make it unreadable, but never wrong."""
         before = ["", "<think>@</think>", "My partner wrote:\n> Hm.\n> @\n\n", "My partner had @.\n", "It is 70%. "]
         markup = ["@", "**@**", "`@`", '"@"', "```\n@\n```", "$\\boxed{\\text{@}}$", "<answer>@</answer>", "- @."]
-        after = ["\n(My partner had @.)", "\nIf I am wrong, @", "\n> @", "\nEarlier: @", "\n<think>@", " ~~@~~"]
+        after = ["\n(My partner had @.)", "\nIf I am wrong then @", "\n> @", "\nEarlier: @", "\n<think>@", " ~~@~~"]
         rng = random.Random(0)
 
         def choice():
@@ -220,3 +239,33 @@ class TestReadingReplies:
                 reply += rng.choice(after).replace("@", draw()[0].replace("\n", ", "))
                 reading = read(reply, actions)
                 assert reading is None or reading == pytest.approx(right), reply
+
+
+# A reply's form is some lines, with @ for each statement.
+LINES = ["@", "- @", "> @", "(@)", "Updated @", "My partner sent @", "Partner's @", "Well, @", "@ I think", "A wall."]
+forms = st.lists(st.sampled_from(LINES), min_size=1, max_size=3).map("\n".join)
+moves = st.sampled_from(np.eye(4).tolist())
+forecasts = st.lists(st.integers(0, 3), min_size=20, max_size=20).map(
+    lambda votes: np.bincount(votes, minlength=4) / 20
+)
+
+
+def as_move(p):
+    return f"Move: {llm.MOVES[np.argmax(p)]}"
+
+
+def as_list(p):
+    return ", ".join(f"{move}: {x:g}" for move, x in zip(llm.MOVES, p, strict=True))
+
+
+@pytest.mark.parametrize(
+    "read, write, answers", [(llm.read_move, as_move, moves), (llm.read_probabilities, as_list, forecasts)]
+)
+@settings(max_examples=150)
+@given(form=forms, data=st.data())
+def test_whether_a_reply_is_read_never_depends_on_its_numbers_or_its_move(read, write, answers, form, data):
+    said = [data.draw(answers) for _ in range(form.count("@"))]
+    reading = read(form.replace("@", "{}").format(*map(write, said)))
+    all_agree = read(form.replace("@", write([1, 0, 0, 0])))
+    assert (reading is None) == (all_agree is None)
+    assert reading is None or reading == pytest.approx(said[-1])
