@@ -20,6 +20,8 @@ The protocol says what the model is asked for, and what its partner receives:
 
 from __future__ import annotations
 
+import json
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -146,6 +148,7 @@ def speaker(
         read_forecast = read_probabilities
     if protocol != "sampled":
         samples = 1
+    reader = json.dumps([protocol == "prob", sorted(actions)])  # the cache keeps each reader's readings apart
     schema = None
     if structured:  # ours: the server holds its replies to JSON
         schema = _schema(protocol, actions)
@@ -153,22 +156,30 @@ def speaker(
     def default_prompt(situation: Situation, received: Any) -> str:
         return _maze_prompt(situation, protocol, received, digits)
 
-    def read(reply: str) -> tuple[list[float] | None, str]:
-        """The reply's forecast, as a list for the cache, and the text that a partner may hear."""
+    def read(reply: str) -> tuple[dict[str, float] | None, str]:
+        """The reply's probability for each action's name, and the text that a partner may hear."""
         forecast = read_forecast(reply, actions)
         if forecast is None:
             return None, answer(reply)
-        return forecast.tolist(), answer(reply)
+        return dict(zip(actions, forecast.tolist(), strict=True)), answer(reply)
 
     def ask(call: _Call) -> tuple[list[float] | None, str | None]:
         """Ask until a reply is readable, up to `attempts` times."""
-        return client._first_readable(call.prompt, [call.draw, round, call.sample], schema, attempts, read)
+        draw = [call.draw, round, call.sample]
+        reading, text = client._first_readable(call.prompt, draw, schema, attempts, read, reader)
+        if reading is None:
+            return None, None
+        if isinstance(reading, dict):
+            return [reading[action] for action in actions], text
+        if prompt is None:  # a list, as releases up to 3.0 stored it. The maze's moves have only one order.
+            return reading, text
+        return _unnamed_reading(reading, text or "", read_forecast, actions), text
 
     def speak(views: Sequence[Any], received: Any) -> tuple[np.ndarray, Any]:
         calls = _calls(prompt or default_prompt, views, received, samples)
         replies = client.map(ask, calls)
 
-        readable: dict[int, list[list[float]]] = {call.world: [] for call in calls}
+        readable: dict[int, list[Any]] = {call.world: [] for call in calls}
         responses: list[str | None] = [None] * len(views)
         for call, (p, text) in zip(calls, replies, strict=True):
             if p is not None:
@@ -239,6 +250,26 @@ def _is_missing(message: Any) -> bool:
         return True
     p = np.asarray(message)
     return p.dtype.kind == "f" and bool(np.isnan(p).any())
+
+
+def _unnamed_reading(
+    stored: list[float], reply: str, read: Callable[..., np.ndarray | None], actions: Sequence[str]
+) -> list[float] | None:
+    """Releases up to 3.0 stored a reading without its actions' names. It holds, unless those actions were others."""
+    today = read(reply, actions)
+    if today is None:
+        return stored if len(stored) == len(actions) else None
+    if len(stored) != len(actions):
+        return today.tolist()
+    is_reordered = np.allclose(np.sort(today), np.sort(stored)) and not np.allclose(today, stored)
+    if not is_reordered:
+        return stored
+    # Either the actions had another order, or that release took an earlier statement of the reply.
+    for word in re.finditer(r"[\w.%]+", reply):
+        said = read(reply[max(word.end() - 500, 0) : word.end()], actions)  # as if the reply ended here
+        if said is not None and np.allclose(said, stored):
+            return stored
+    return today.tolist()
 
 
 def _check_protocol(protocol: str) -> None:

@@ -41,6 +41,7 @@ import urllib3  # it comes with requests
 _log = logging.getLogger("llm")
 _T = TypeVar("_T")
 _Request = dict[str, Any]
+_Read = Callable[[str], tuple[Any, str]]
 
 _LONGEST_WAIT = 120  # seconds, which outlasts any limit per minute
 _TICK = 0.2  # seconds. On Windows, Ctrl-C is only noticed between waits.
@@ -196,11 +197,12 @@ class Client:
         return replace(reply, text="") if reply.truncated else reply
 
     def _first_readable(
-        self, prompt: str, draw: list[Any], schema: Any, attempts: int, read: Callable[[str], tuple[Any, str]]
+        self, prompt: str, draw: list[Any], schema: Any, attempts: int, read: _Read, reader: str
     ) -> tuple[Any, str | None]:
         """Ask until a reply is readable. read(text) gives a reading (None if unreadable) and the text to pass on.
 
-        Each reading is stored, so a run replays the same even after its reader has been changed.
+        Each reading is stored, so a run replays the same even after the code of read() has been changed.
+        `reader` says what read() looks for. A reply has a reading for each reader.
         """
         for attempt in range(attempts):
             reply = self.ask(prompt, [*draw, attempt], schema)
@@ -208,11 +210,12 @@ class Client:
                 break
             key, _ = self._call(prompt, [*draw, attempt], schema)
             reading, text = read(reply.text)
-            stored = self._cache.read("SELECT reading FROM readings WHERE key = ?", key)
+            query = "SELECT reading FROM readings WHERE key = ?"
+            stored = self._cache.read(query, key + reader) or self._cache.read(query, key)  # 3.0 named no reader
             if stored:
                 reading = json.loads(stored[0])
             else:
-                self._cache.write("REPLACE INTO readings VALUES (?, ?)", key, json.dumps(reading))
+                self._cache.write("REPLACE INTO readings VALUES (?, ?)", key + reader, json.dumps(reading))
             if reading is not None:
                 self._batch.has_reading = True
                 return reading, text

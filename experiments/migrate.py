@@ -6,7 +6,6 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +15,7 @@ import numpy as np
 
 import llm
 import maze
-from llm_client import _number
+from llm_client import _number, _Read
 from llm_replies import _NUMBER, _distribution, _plain
 
 Config = dict[str, Any]
@@ -144,18 +143,18 @@ class Client(llm.Client):
         return replace(reply, tokens=_number(reply.tokens))  # 1.0 stored whatever JSON the server sent
 
     def _first_readable(
-        self, prompt: str, draw: list[Any], schema: Any, attempts: int, read: Callable[[str], tuple[Any, str]]
+        self, prompt: str, draw: list[Any], schema: Any, attempts: int, read: _Read, reader: str
     ) -> tuple[Any, str | None]:
         keys = [self._call(prompt, [*draw, attempt], schema)[0] for attempt in range(attempts)]
         old_keys = [key for key in keys if key in self._is_from_1_0]
         if not old_keys:
-            return super()._first_readable(prompt, draw, schema, attempts, read)
+            return super()._first_readable(prompt, draw, schema, attempts, read, reader)
 
         for key in old_keys[:-1]:
             self._add_missing_reading(key, None)
         last = self._cached(old_keys[-1])
         if last is None or last.rejected:  # it is asked for again
-            return super()._first_readable(prompt, draw, schema, attempts, read)
+            return super()._first_readable(prompt, draw, schema, attempts, read, reader)
 
         heard = ""
         if not last.truncated:
@@ -165,7 +164,7 @@ class Client(llm.Client):
         else:
             self._add_missing_reading(old_keys[-1], _last_move(_plain(heard)))
 
-        forecast, text = super()._first_readable(prompt, draw, schema, attempts, read)
+        forecast, text = super()._first_readable(prompt, draw, schema, attempts, read, reader)
         if any(self._cached(key) for key in keys if key not in old_keys):  # the run has gone on since the upgrade
             return forecast, text
         if forecast is None:

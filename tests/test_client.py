@@ -178,6 +178,17 @@ def simulate(monkeypatch, respond, seconds):
     return sent_at
 
 
+def ask_about(client, protocol, actions):
+    speak = llm.speaker(client, protocol, attempts=1, actions=actions, prompt=lambda view, _: view)
+    return speak(["Well?"], None)[0][0].tolist()
+
+
+def store_without_names(client, reading):
+    """Leave the cache's one reply with this reading, in the form of releases 1.2 to 3.0."""
+    client._cache.write("DELETE FROM readings")
+    client._cache.write("INSERT INTO readings SELECT key, ? FROM replies", json.dumps(reading))
+
+
 class TestChatSpeaker:
     def test_the_rare_action_rule(self):
         p = np.array([[0.1, 0.2, 0.6, 0.1], [0.4, 0.3, 0.3, 0]])
@@ -234,6 +245,43 @@ class TestChatSpeaker:
         assert np.array_equal(again, [[0, 0, 0, 1], [math.nan] * 4], equal_nan=True)
         assert np.array_equal(again, first, equal_nan=True)
         assert len(server.seen) == 4
+
+    @pytest.mark.parametrize("is_from_3_0", [False, True])
+    @pytest.mark.parametrize("protocol, reply, yes", [("prob", "yes: 0.8, no: 0.2", 0.8), ("action", "Answer: yes", 1)])
+    def test_stored_readings_follow_the_actions_names(self, server, connect, protocol, reply, yes, is_from_3_0):
+        server.always(completion(f"My partner's answer: no.\n{reply}"))
+        client = connect()
+        assert ask_about(client, protocol, ["yes", "no"]) == pytest.approx([yes, 1 - yes])
+        if is_from_3_0:
+            store_without_names(client, [yes, 1 - yes])
+        assert ask_about(client, protocol, ["no", "yes"]) == pytest.approx([1 - yes, yes])
+        assert ask_about(client, protocol, ["no", "maybe", "yes"]) == pytest.approx([1 - yes, 0, yes])
+        assert ask_about(client, protocol, ["yes", "no"]) == pytest.approx([yes, 1 - yes])
+        assert len(server.seen) == 1
+
+    def test_a_reply_is_read_anew_for_other_actions_or_another_protocol(self, server, connect):
+        server.always(completion("yes: 0.8, no: 0.2"))
+        client = connect()
+        assert np.isnan(ask_about(client, "prob", ["yse", "no"])).all()
+        assert np.isnan(ask_about(client, "action", ["yes", "no"])).all()
+        assert ask_about(client, "prob", ["yes", "no"]) == [0.8, 0.2]
+
+    @pytest.mark.parametrize(
+        "reply",
+        [
+            "Answer: yes\nMy partner said:\nAnswer: no",
+            "Answer: yes, I think.\nThe answer is no",
+            "Answer: yes\nI am sure.",
+        ],
+    )
+    def test_an_earlier_releases_reading_holds_whatever_todays_rules_say(self, server, connect, reply):
+        server.always(completion(reply))
+        client = connect()
+        ask_about(client, "action", ["yes", "no"])
+        store_without_names(client, [1, 0])
+        assert ask_about(client, "action", ["yes", "no"]) == [1, 0]
+        store_without_names(client, None)
+        assert np.isnan(ask_about(client, "action", ["yes", "no"])).all()
 
     @pytest.mark.parametrize("bad, forecast, lost", [(1, [1, 0, 0, 0], 0), (3, [math.nan] * 4, 1)])
     def test_a_sampled_conversation_needs_one_readable_sample(self, server, connect, bad, forecast, lost):
