@@ -3,13 +3,13 @@
     call     one prompt with one draw. It may take several requests, and its reply is paid for once.
     draw     any JSON value that tells apart independent replies to one prompt
     probe    a tiny request with the same settings, which shows whether the server works
-    trouble  a 429, 502, 503 or 504, or a lost connection. All workers wait, and after two minutes the run stops.
+    trouble  a 408, 409, 429 or 5xx, or a lost connection. All workers wait, and after two minutes the run stops.
 
-A call goes through two layers:
+A status does not say whether other calls would fail too, so a probe finds that out. A call goes through two layers:
 
-    Client        looks it up in the cache, or fetches it with retries. If it keeps failing, the client sends a probe.
-                  If the probe succeeds, only this call is given up. If the probe fails too, the run stops.
-    _Connection   sends one request, at a _Pace that all workers share, and waits while the server is in trouble
+    Client        looks it up in the cache, or fetches it with up to six seeds. If they all fail while a probe
+                  succeeds, only this call is given up. If the probe fails too, the run stops.
+    _Connection   sends one seed's request, at a _Pace that all workers share, and waits while the server is in trouble
 """
 
 from __future__ import annotations
@@ -49,6 +49,7 @@ _POLL = 0.01  # seconds between a worker's checks for its turn
 _DEFAULTS = {"temperature": 1.0, "reasoning_effort": "low"}  # the user did not choose these, so they may be left out
 _BAD_REQUEST = (400, 422)
 _NO_ACCESS = (403, 404)
+_RATE_LIMIT = (402, 429)
 _ALL_REJECTED = "the server rejects every prompt ({}): put that right, and run again to go on from here"
 _BAD_PROMPT = r"(?i)content.?(filter|policy|management)|flagged|moderation|invalid.prompt|context|too long"
 
@@ -178,7 +179,7 @@ class Client:
         with call_lock:  # of two workers with the same call, the second finds it in the cache
             cached = self._cached(key)
             reply = cached or self._fetch(key, body)
-            if cached and cached.rejected:  # its cause may have been mended, so it gets one more request
+            if cached and cached.rejected:  # its cause may have been mended, so it gets one more seed
                 with suppress(CallLimit):
                     reply = self._connection.send(body | {"seed": random.getrandbits(28)}, self.dropped).reply or cached
             if reply is not cached:
@@ -246,14 +247,15 @@ class Client:
             stored = self._cache.read("SELECT reply FROM replies WHERE key = ?", key)
             return Reply(**json.loads(stored[0])) if stored else None
 
-    # Retries. A status does not say whether other calls would fail too, so a probe finds that out.
+    # Retries
 
     def _fetch(self, key: str, body: _Request) -> Reply:
         """The reply, or the reason why this call alone fails. Raises ChatError if the server fails on all calls."""
         for retry in range(self._retries + 1):
+            tries = 10 if retry == 0 else 3  # another seed gives another reply, so the first is not dropped by chance
             # Calls may fail only because they are sent together, so after two failures they go one at a time.
             with self._retrying if retry >= 2 else nullcontext():
-                response = self._connection.send(body | {"seed": int(key[:7], 16) + retry}, self.dropped)
+                response = self._connection.send(body | {"seed": int(key[:7], 16) + retry}, self.dropped, tries)
             if response.reply:
                 return replace(response.reply, retries=retry)
             if retry < self._retries:
@@ -271,7 +273,7 @@ class Client:
             if self._connection.answered_at > failed_at:  # another worker's probe has just succeeded
                 return
             for retry in range(3):
-                probe = body | {"messages": [{"role": "user", "content": "Say OK."}], "seed": random.getrandbits(28)}
+                probe = _as_probe(body)
                 response = self._connection.send(probe, self.dropped)
                 if response.reply:
                     return
@@ -295,6 +297,10 @@ class Client:
                 _log.warning("The server does not take %s. %s.", name, remedy)
                 self._cache.write("REPLACE INTO dropped VALUES (?, ?)", self._endpoint, name)
                 self.dropped.add(name)
+
+
+def _as_probe(body: _Request) -> _Request:
+    return body | {"messages": [{"role": "user", "content": "Say OK."}], "seed": random.getrandbits(28)}
 
 
 class _Batch:
@@ -370,41 +376,63 @@ class _Connection:
         self._trouble_since = math.inf
         self._pace = _Pace()
 
-    def send(self, body: _Request, without: set[str]) -> _Response:
-        """One request, sent again while the server is in trouble, and once after a timeout."""
+    def send(self, body: _Request, without: set[str], tries: int = 3) -> _Response:
+        """One request, sent again while the server is in trouble. The seed stays, so an outage changes no reply.
+
+        A failure is the request's own, and is returned, if it comes after `tries` tries and after a probe's success.
+        """
+        failures = 0
+        probe_succeeded = False
+        while True:
+            response = self._send_once(body, without)
+            if not self._is_trouble(response):
+                return response
+            if response.status in _RATE_LIMIT:  # a limit lets some requests through, so a probe would show nothing
+                probe_succeeded = False
+                continue
+            failures += 1
+            if failures >= tries and probe_succeeded:
+                self._trouble_since = math.inf
+                return response
+            if failures > 1:
+                probe_succeeded = self._send_once(_as_probe(body), without).reply is not None
+
+    def _send_once(self, body: _Request, without: set[str]) -> _Response:
+        """One request in its turn. Only a timeout repeats it, once. After trouble, this waits before it returns."""
         request = {name: value for name, value in body.items() if name not in without} | {"stream": False}
         if "max_tokens" in without:  # never dropped: OpenAI's reasoning models take it under another name
             request["max_completion_tokens"] = body["max_tokens"]
-        timeouts = 0
-        while True:
+        for _ in range(2):  # a late reply is paid for, though it is not kept
             turn = self._pace.wait_for_turn(self.stop)
             self._count("sent")
+            sent_at = time.monotonic()
             response = self._within_timeout(request)
-            if response.status == _TIMED_OUT:
-                timeouts += 1
-            if response.is_fatal or timeouts == 2:  # a late reply is paid for, though it is not kept
-                raise self.error(response, body)
-            if response.reply:
-                self.answered_at = time.monotonic()
-                self._pace.answered()
-            if self._is_trouble(response):
-                self._trouble_since = min(self._trouble_since, time.monotonic())
-                if time.monotonic() + response.wait > self._trouble_since + _LONGEST_WAIT:
-                    self._trouble_since = math.inf  # if the client is used again, it waits again
-                    raise self.error(response, body)
-                self._pace.refused(turn, response)
-                self.stop.wait(response.wait or _back_off(0))
-            elif response.status != _TIMED_OUT:
-                self._trouble_since = math.inf
-                return response
+            if response.status != _TIMED_OUT:
+                break
+        if response.is_fatal or response.status == _TIMED_OUT:
+            raise self.error(response, body)
+        if response.reply:
+            self.answered_at = time.monotonic()
+            self._pace.answered()
+        if not self._is_trouble(response):
+            self._trouble_since = math.inf
+            return response
+
+        self._trouble_since = min(self._trouble_since, time.monotonic())
+        if sent_at + response.wait > self._trouble_since + _LONGEST_WAIT:  # a gateway can take minutes to give its 504
+            self._trouble_since = math.inf  # if the client is used again, it waits again
+            raise self.error(response, body)
+        self._pace.refused(turn, response)
+        self.stop.wait(response.wait or _back_off(0))
+        return response
 
     def _is_trouble(self, response: _Response) -> bool:
-        """Whether the failure is the server's, and may pass. An address that has never responded is likely wrong."""
+        """Whether the failure may be the server's, and pass. An address that has never responded is likely wrong."""
         if response.status == _NO_RESPONSE:
             return self._has_responded
         if response.status == 402:  # OpenRouter asks for a wait while calls in flight hold too much credit
             return response.wait > 0
-        return response.status in (429, 502, 503, 504)
+        return response.status in (408, 409, 429) or response.status >= 500
 
     def error(self, response: _Response, body: _Request) -> ChatError:
         """The error that stops the run: the server's reason, and what to do."""
@@ -474,7 +502,7 @@ class _Pace:
             self._pauses = 0
 
     def refused(self, turn: int, response: _Response) -> None:
-        is_rate_limit = response.status in (402, 429)
+        is_rate_limit = response.status in _RATE_LIMIT
         with self._lock:
             self._refused_turns.add(turn)
             if self._refused_turns.isdisjoint([turn - 1, turn + 1]):
@@ -497,6 +525,8 @@ def _back_off(failures: int) -> float:
 
 
 # Reading a response
+
+_ORDINARY_ENDING = r"(stop|eos|eot|end|complete)(?![a-z])"  # a finish reason's first word: stop_sequence, end_turn
 
 
 def _parse(raw: requests.Response, request: _Request, key: str) -> tuple[_Response, int]:
@@ -556,7 +586,7 @@ def _completion(data: Any, request: _Request) -> Reply:
         return Reply("", rejected=f"the server's context is full after {written} of {cap} tokens: enlarge it")
     if ending == "length" or written == cap:
         return Reply(text, truncated=True)
-    if ending not in ("stop", "eos", "end_turn"):
+    if not re.match(_ORDINARY_ENDING, ending):
         return Reply("", rejected=f"the reply was interrupted, with the finish reason {ending}")
     if not text.strip() and not written:
         return Reply("", rejected="the reply holds no completion")

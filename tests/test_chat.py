@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 
 import calibrate
 import llm
+import llm_client
 from experiments import arms, figures, runs, transcripts
 from experiments.maze_sets import MazeSource
 from tests.chat_server import TOO_LONG, completion, failure
@@ -114,7 +115,8 @@ class TestChatExperiment:
         assert len(server.seen) == 3 + 7 + 2 * 4  # nothing is spent on the two lost mazes
 
     @pytest.mark.parametrize("fault", [failure(400), completion("Hello."), failure(500)])
-    def test_a_run_in_which_every_call_fails_prints_no_success_rate(self, cli, server, fault):
+    def test_a_run_in_which_every_call_fails_prints_no_success_rate(self, cli, server, monkeypatch, fault):
+        monkeypatch.setattr(llm_client, "_LONGEST_WAIT", 0.1)
         server.always(fault)
         assert "success" not in cli(server.command, 2)
         assert not Path("runs/llm/results.json").exists()

@@ -82,7 +82,7 @@ EMPTY = (200, {}, {"choices": [{"message": {"content": ""}, "finish_reason": Non
 ANSWERED = llm_client._Response(200, reply=llm.Reply("OK"))
 
 TROUBLE = [
-    *(failure(status, {}) for status in (429, 502, 503, 504)),
+    *(failure(status, {}) for status in (408, 429, 500, 502, 503, 504, 529)),
     failure(402, {"Retry-After": "5"}),
     failure(200, {}, code=502),
     (None, {}, b""),
@@ -431,12 +431,12 @@ class TestChatClient:
         healthy = connect().ask(PROMPT, 1)
         client = connect()
         client.ask(PROMPT, 0)
-        server.fault = lambda body: fault if clock.now < 15 else echo_the_seed(body)
+        server.fault = lambda body: fault if clock.now < 20 else echo_the_seed(body)
         assert client.ask(PROMPT, 1) == healthy
 
     @pytest.mark.parametrize("fault", [failure(502, {}), (None, {}, b"")])
     def test_trouble_that_lasts_stops_the_run_and_loses_no_call(self, server, connect, clock, fault):
-        server.fault = lambda body: fault if body["prompt"] == "unlucky" else None
+        server.fault = lambda body: None if body["prompt"] == "lucky" else fault
         client = connect(workers=1)
         with pytest.raises(llm.ChatError, match="run again"):
             client.map(client.ask, ["lucky", "unlucky"])
@@ -445,11 +445,26 @@ class TestChatClient:
         server.first(fault)
         assert client.ask("unlucky").text == "OK"
 
+    @pytest.mark.parametrize("fault, seconds", [(failure(504, {}), 150), (failure(503, {}), 0), ((None, {}, b""), 0)])
+    def test_trouble_with_one_prompt_loses_that_call_alone(self, server, connect, clock, fault, seconds):
+        def fail_on_one(body):
+            if body["prompt"] == "unlucky":
+                clock.now += seconds
+                return fault
+
+        server.fault = fail_on_one
+        for _ in range(2):  # a rerun ends too
+            client = connect(cache="replies.sqlite", workers=1)
+            replies = client.map(client.ask, ["lucky", "unlucky", "late"])
+            assert [reply.text for reply in replies] == ["OK", "", "OK"]
+        assert len({body["seed"] for body in server.seen if body["prompt"] == "unlucky"}) == 6 + 1
+
     def test_random_trouble_loses_nothing_and_leaves_the_pace(self, server, connect, clock):
         rng = random.Random(0)
         server.fault = lambda body: failure(503, {}) if rng.random() < 0.4 else None
         client = connect(workers=1)
         assert set(client.map(client.ask, [str(i) for i in range(30)])) == {llm.Reply("OK", 7)}
+        assert len({body["seed"] for body in server.seen if body["prompt"].isdigit()}) == 30
         server.first()
         clock.now += 8
         recovered_at = clock.now
@@ -592,12 +607,13 @@ class TestChatClient:
     def test_a_failure_of_some_prompts_loses_those_alone_and_replays(self, server, connect, fault, workers):
         prompts = [f"{'bad' if i % 3 == 0 else 'good'} {i}" for i in range(4)]
         server.fault = lambda body: fault if "bad" in body["prompt"] else None
-        for options, sent in [({}, None), ({"max_calls": 0}, 0), ({}, 2)]:  # a live rerun asks once more
+        for options, seeds in [({}, 6), ({"max_calls": 0}, 0), ({}, 1)]:  # a live rerun asks once more
+            server.seen.clear()
             client = connect(cache="replies.sqlite", workers=workers, **options)
             replies = client.map(client.ask, prompts)
             assert [bool(reply.rejected) for reply in replies] == ["bad" in prompt for prompt in prompts]
             assert not client.dropped
-            assert sent in (None, client.usage["sent"])
+            assert len({body["seed"] for body in server.seen if body["prompt"] == "bad 0"}) == seeds
         server.first()
         assert client.ask("bad 0").text == "OK"
 
@@ -681,7 +697,9 @@ class TestChatClient:
         assert client.ask(PROMPT) == llm.Reply("", retries=1, truncated=True)
         assert client.usage["sent_tokens"] == 90
 
-    @pytest.mark.parametrize("ending", ["stop", "STOP", "eos", "end_turn", None])
+    @pytest.mark.parametrize(
+        "ending", ["stop", "STOP", "stop_sequence", "eos", "eos_token", "end_turn", "COMPLETE", None]
+    )
     def test_a_reply_that_ended_normally_is_an_answer(self, server, connect, ending):
         server.first(completion("Hello", finish_reason=ending))
         assert connect().ask(PROMPT) == llm.Reply("Hello", 7)
