@@ -18,6 +18,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -696,12 +697,29 @@ def _named_positions(y: np.ndarray, d: int, actions: list[str]) -> np.ndarray:
     names = [str(action) for action in actions]
     if len(names) != d:
         raise ValueError(f"p has {d} actions, and there are {len(names)} names: give one for each column")
-    # Is True the second action among yes and no? Is 1 the second among 1 and 2?
-    has_other_numbers = any(name.removesuffix(".0").isdigit() and float(name) != i for i, name in enumerate(names))
-    if y.dtype == bool or (has_other_numbers and y.dtype.kind in "iuf"):
-        raise ValueError(f"the labels may be positions or names among {names!r:.60}: give the names, as text")
     position = {name: i for i, name in enumerate(names)}
+    if y.dtype == bool:  # is True the second action among yes and no?
+        raise ValueError(f"the labels are booleans: give them as text, by the names {names!r:.60}")
+    if y.dtype.kind in "iuf" and _may_be_names(y, names):
+        raise ValueError(
+            f"the labels may be positions or names among {names!r:.60}: "
+            "if they are names, give them as text, with y = np.asarray(y).astype(str)"
+        )
+    for name in names:  # 1.0 is 1
+        position.setdefault(name.removesuffix(".0"), position[name])
+        position.setdefault(f"{name}.0", position[name])
     return np.array([position.get(label, label) for label in y.tolist()], object)
+
+
+def _may_be_names(y: np.ndarray, names: list[str]) -> bool:
+    """Whether numbers could be meant as these names. Is 1 the first action among 1 and 2, or the second?"""
+    for position, name in enumerate(names):
+        if not re.fullmatch(r"-?\d+(\.\d+)?", name) or float(name) == position:
+            continue
+        looks_like_a_position = name.removesuffix(".0").isdigit()
+        if looks_like_a_position or float(name) in y:
+            return True
+    return False
 
 
 def _group_numbers(groups: Any, present: np.ndarray) -> np.ndarray:

@@ -39,8 +39,7 @@ def converse(speakers: Sequence[Speaker], views: Sequence[Any], so_far: Sequence
     for k in range(len(turns), len(speakers)):
         view = views[k % len(views)]
         received = turns[-1].message if turns else None
-        forecast, message = speakers[k](view, received)
-        turns.append(Turn(forecast, message))
+        turns.append(_turn(speakers[k], view, received))
     return turns
 
 
@@ -53,7 +52,7 @@ def sending_actions(speaker: Speaker) -> Speaker:
     """§2's action protocol: send the decision alone, one-hot. A tie goes to the first action."""
 
     def speak(view: Any, received: Any) -> Turn:
-        forecast, _ = speaker(view, received)
+        forecast, _ = _turn(speaker, view, received)
         p = _distributions(forecast)  # (n, actions)
         action = np.eye(p.shape[1])[p.argmax(1)]
         action[np.isnan(p).any(1)] = np.nan  # a missing row stays missing
@@ -66,7 +65,7 @@ def sending_history(speaker: Speaker) -> Speaker:
     """App. C.1: send a tuple of all the messages so far."""
 
     def speak(view: Any, received: tuple[Any, ...] | None) -> Turn:
-        forecast, message = speaker(view, received)
+        forecast, message = _turn(speaker, view, received)
         history = received or ()
         return Turn(forecast, (*history, message))
 
@@ -173,7 +172,7 @@ def train_rounds(fit: Callable[[Any, Any], Speaker], views: Sequence[Any], round
         speaker = fit(view, received)
         speakers.append(speaker)
         if k + 1 < rounds:
-            _, received = speaker(view, received)
+            _, received = _turn(speaker, view, received)
     return speakers
 
 
@@ -287,7 +286,7 @@ def cross_fit_rounds(
             sent = _out_of_fold_messages(fit, view, received, labels, fold)
         speakers.append(fit(view, received, labels))  # after the folds' fits, in case they all refit one model
         inputs = view[few], _take(received, few)
-        samples.append((inputs, speakers[k](*inputs)[0]))
+        samples.append((inputs, _turn(speakers[k], *inputs).forecast))
         received = sent
     for speaker, (inputs, forecast) in zip(speakers, samples, strict=True):
         _check_unchanged(speaker, inputs, forecast)
@@ -296,8 +295,8 @@ def cross_fit_rounds(
 
 def _check_unchanged(speaker: Speaker, inputs: tuple[Any, Any], forecast: np.ndarray) -> None:
     """If fit() refits one model for two rounds, the earlier speaker no longer gives the forecast that it gave."""
-    now, _ = speaker(*inputs)
-    again, _ = speaker(*inputs)
+    now, _ = _turn(speaker, *inputs)
+    again, _ = _turn(speaker, *inputs)
     is_random = not np.allclose(now, again, equal_nan=True)
     if not is_random and not np.allclose(now, forecast, equal_nan=True):
         raise ValueError("a later round's fit changed an earlier round's speaker: let fit() make a new model")
@@ -312,7 +311,7 @@ def _out_of_fold_messages(
         seen = np.flatnonzero(fold != number)
         unseen = np.flatnonzero(fold == number)
         speaker = fit(view[seen], _take(received, seen), labels[seen])
-        forecast, message = speaker(view[unseen], _take(received, unseen))
+        forecast, message = _turn(speaker, view[unseen], _take(received, unseen))
         if not isinstance(message, np.ndarray):
             raise ValueError(f"the message is a {type(message).__name__}: send a NumPy array, with a row for each row")
         _check_every_action_has_a_column(forecast, labels)
@@ -413,6 +412,17 @@ def rounding(decimals: int) -> Retelling:
 # Helpers: each takes an argument in its one form, or says what to give instead
 
 
+def _turn(speaker: Speaker, view: Any, received: Any) -> Turn:
+    """speaker(view, received), which must be a pair. A lone forecast of two rows would unpack like one."""
+    said: Any = speaker(view, received)
+    is_pair = isinstance(said, tuple | list) and len(said) == 2
+    if not is_pair or (isinstance(said, list) and np.ndim(said[0]) != 2):
+        raise ValueError(
+            f"a speaker returned one {type(said).__name__}: return (forecast, message), such as (p, p) to send p"
+        )
+    return Turn(*said)
+
+
 def _distributions(x: Any, name: str = "the forecast") -> np.ndarray:
     if hasattr(x, "keys") or hasattr(x, "columns"):  # nothing here reads names, so their order would decide silently
         raise ValueError(f"{name} is a {type(x).__name__}: give an array, such as frame[columns].to_numpy()")
@@ -427,7 +437,7 @@ def _distributions(x: Any, name: str = "the forecast") -> np.ndarray:
 
 def _sent_forecast(speaker: Speaker, view: Any, received: Any) -> np.ndarray:
     """The speaker's forecast, which must also be its message."""
-    forecast, message = speaker(view, received)
+    forecast, message = _turn(speaker, view, received)
     p = _distributions(forecast)
     is_uncertain = ((p > 0) & (p < 1)).any()  # a copy of a one-hot forecast could be the action protocol's message
     if message is forecast or (is_uncertain and np.array_equal(message, p, equal_nan=True)):

@@ -331,6 +331,8 @@ def _check_config(config: Config) -> None:
 
 
 def _checked(config: Config, tokens: Any, labels: Any) -> tuple[Tensor, Tensor]:
+    if config.grid:
+        raise ValueError(f"grid={config.grid} is for a GridNet, which Trainer trains: for a GPT, leave it out")
     [tokens] = _checked_inputs(config, (tokens,))
     labels = _tensor(labels).to(tokens.device)
     if labels.shape != tokens.shape[:1] or not len(labels):

@@ -315,6 +315,7 @@ class TestNetworks:
             (lambda: gpt.CausalGPT(TEXT).forecast([[0.7, 1.2]]), "whole numbers"),
             (lambda: gpt.CausalGPT(TEXT).forecast([0, 1]), "give tokens"),
             (lambda: gpt.CausalGPT(replace(TEXT, layers=0)), "0 layers"),
+            (lambda: gpt.fit(GRID, [[0] * 9], [0], gpt.Plan(1, 1, 0.01)), "grid=3 is for a GridNet"),
             (lambda: gpt.GridNet(GRID).forecast([[0] * 9], [[0]], [[[70.0, 30, 0, 0]]]), "holds 70"),
             (lambda: gpt.fit(TEXT, [[0]], ["cat"], gpt.Plan(1, 1, 0.01)), "no array of numbers"),
             (lambda: gpt.fit(TEXT, [[0]], [0], gpt.Plan(1, 1, -0.01)), "rate -0.01"),

@@ -132,6 +132,24 @@ def test_whatever_numpy_reads_gives_an_array_and_named_columns_are_refused(call)
             call(p)
 
 
+@pytest.mark.parametrize("said", [TWO_ROWS, TWO_ROWS.tolist(), np.eye(3), None])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda speaker: collabgap.converse([speaker], [None]),
+        lambda speaker: collabgap.sending_actions(speaker)(None, None),
+        lambda speaker: collabgap.sending_history(speaker)(None, None),
+        lambda speaker: collabgap.reporting(speaker, collabgap.bias(0.5))(None, None),
+        lambda speaker: collabgap.calibrate_rounds([speaker], [None], None),
+        lambda speaker: collabgap.train_rounds(lambda *_: speaker, [None], 2),
+        lambda speaker: collabgap.cross_fit_rounds(lambda *_: speaker, [np.arange(2)], [0, 1], 2, folds=2),
+    ],
+)
+def test_a_speaker_that_returns_no_pair_is_told_what_to_return(use, said):
+    with pytest.raises(ValueError, match=r"\(forecast, message\)"):
+        use(lambda view, received: said)
+
+
 class TestLabelsAndGroups:
     @pytest.mark.parametrize(
         "labels", [[0, 1], [False, True], [0.0, 1.0], torch.tensor([0, 1]), pd.Series([0, 1], [1, 0])]
@@ -167,6 +185,17 @@ class TestLabelsAndGroups:
     def test_labels_that_could_invert_a_calibrator_are_refused(self, actions, labels):
         with pytest.raises(ValueError, match="names|actions="):
             calibrate.MLP(actions=actions).fit(TWO_ROWS, labels)
+
+    @pytest.mark.parametrize("kind", [int, float])
+    @pytest.mark.parametrize("actions", [[-1, 1], [1, -1], range(1, 11), [-2.0, 3.0]])
+    def test_numbers_for_names_are_refused_with_the_line_that_converts_them(self, actions, kind):
+        p = np.eye(len(actions))
+        given = {"np": np, "y": [kind(action) for action in actions]}
+        with pytest.raises(ValueError, match="y = ") as error:
+            calibrate.Calibrator(actions=actions).fit(p, given["y"])
+        exec(str(error.value).partition(" with ")[2], given)
+        expected = calibrate.MLP().fit(p, range(len(p))).predict(p)
+        assert np.array_equal(calibrate.MLP(actions=actions).fit(p, given["y"]).predict(p), expected)
 
     @pytest.mark.parametrize("groups", [[1, math.nan], ["q", None], ["q", math.nan], ["q", ""], pd.Series([1, pd.NA])])
     def test_a_row_without_a_group_is_refused(self, groups):
