@@ -7,7 +7,6 @@ python -m bench.real_forecasts FILE.csv ...    # transcripts, with a column ques
 from __future__ import annotations
 
 import argparse
-import csv
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ import numpy as np
 
 import collabgap
 from bench.calibrators import METHODS, Method, print_header, print_row
-from experiments import own_data, transcripts
+from experiments import log_files, own_data, transcripts
 
 FOLDS = 5
 REPEATS = 2  # of the cross-validation, each with other folds
@@ -72,17 +71,17 @@ def estimate(value: float | None, interval: Any) -> str:
 
 
 def measure(path: Path) -> None:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        columns = next(csv.reader(file))
-    group = "question_id" if "question_id" in columns else "group"
+    with path.open("rb") as file:
+        table = log_files.Table(file)
+        model_at = {row.line: row.cells.get("model", "") for row in table.rows()}
+    group = "question_id" if "question_id" in table.columns else "group"
     transcript = transcripts.read(path, group=group, skip_bad_rows=True)
-    table = transcript.table
-    print(f"\n{path.name}: {transcript.group.max() + 1} questions, {len(table.faults)} bad rows left out")
+    print(f"\n{path.name}: {transcript.group.max() + 1} questions, {transcript.bad_rows} bad rows left out")
     rounds = {"round 1": np.flatnonzero(transcript.round == 1)}
     if transcript.round.max() > 1:
         rounds["replies"] = np.flatnonzero(transcript.round > 1)
     last = list(rounds.values())[-1]  # these rows are each model's own forecasts
-    model = np.array([table.rows[line].get("model", "") for line in transcript.line[last]])
+    model = np.array([model_at[line] for line in transcript.line[last]])
     by_model = {name: last[model == name] for name in np.unique(model) if name}
 
     print_header("Forecasts", "Rows", *METHODS, "tuned − best other")

@@ -11,6 +11,7 @@ Start with mazes.py. An experiment has Settings with presets, run() to get resul
                                                        runs         a run's folder and its results.json
                                                        printing     progress, tables and sentences
                                                        figures      the plots
-                                                       transcripts  the file format of a log
+                                                       transcripts  what a log's columns mean
+                                                       log_files    a log's text, as rows of cells
                                                        migrate      opens what earlier releases stored
 """

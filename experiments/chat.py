@@ -22,7 +22,7 @@ import collabgap
 import llm
 import maze
 from collabgap import Retelling, Speaker
-from experiments import arms, maze_sets, migrate, own_data, printing, runs, transcripts
+from experiments import arms, log_files, maze_sets, migrate, own_data, printing, runs
 from experiments.arms import Arm, Played, Results, Row, Talk
 from experiments.maze_sets import Mazes, MazeSource
 from experiments.settings import CALIBRATED, CALIBRATORS, DRAWN_MAZES, SEEDS, InputError, Need, check_product, setting
@@ -443,7 +443,7 @@ def write_logs(logs: dict[str, Log], folder: Path, suffix: str) -> None:
     header = ["conversation", "round", "label", *numbers, "view", "text", "group", "model"]
     for name, log in logs.items():
         if log.said:
-            transcripts.write(folder / f"{name}{suffix}", header, log.lines())
+            log_files.write(folder / f"{name}{suffix}", header, log.lines())
 
 
 # The output

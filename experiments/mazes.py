@@ -16,7 +16,7 @@ import collabgap
 import gpt
 import maze
 from collabgap import Speaker
-from experiments import arms, maze_sets, printing, runs
+from experiments import arms, log_files, maze_sets, printing, runs
 from experiments.arms import Arm, Played, Results, Talk
 from experiments.learner import Encoded, Learner, as_text, checked_message
 from experiments.maze_sets import Mazes, MazeSource
@@ -381,8 +381,6 @@ def heading(settings: Settings, results: Results) -> str:
 
 def write_transcript(path: Path, talk: Talk, mazes: Mazes) -> None:
     """One conversation for each step. A maze's steps form a group."""
-    from experiments import transcripts
-
     sent = arms.as_distribution(talk.messages[:, 0])  # (rounds, steps, 4)
     header = ["conversation", "round", "label", *(f"p_{move}" for move in maze.MOVES), "group"]
     lines = (
@@ -390,7 +388,7 @@ def write_transcript(path: Path, talk: Talk, mazes: Mazes) -> None:
         for step, move in enumerate(mazes.steps.move)
         for k, message in enumerate(sent[:, step], 1)
     )
-    transcripts.write(path, header, lines)
+    log_files.write(path, header, lines)
 
 
 # Ours: the sweep is the same experiment under many biases and roundings, printed as one table of the last round

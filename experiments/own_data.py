@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import filecmp
 import shlex
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ import numpy as np
 
 import calibrate
 import collabgap
-from experiments import arms, printing, transcripts
+from experiments import arms, log_files, printing, transcripts
 from experiments.arms import Results, Row
 from experiments.settings import CALIBRATORS, SEEDS, InputError, Need, setting, stream
 from experiments.transcripts import Transcript
@@ -51,17 +52,17 @@ class Settings:
 
 
 def run(settings: Settings, new: Path) -> Results:
-    log = transcripts.read(settings.file, group=settings.group, skip_bad_rows=settings.skip_bad_rows)
-    bad_rows = len(log.table.faults)
-    results: Results = {"config": {"file_sha256": log.sha256}, "actions": log.actions, "rounds": int(log.round.max())}
-    results |= {"group_column": log.group_column, "bad_rows": bad_rows}
-    results["later_rows"] = len(log.table.rows) - len(log.p) - bad_rows  # the other rows of their conversations
-    results |= {"rows": [], "bias": [], "differences": [], "passed_on": []}
-    if settings.apply:
-        name = transcripts.write_calibrated(log, apply(settings, log, results), new)
-        results["written"] = str(Path(settings.out, name))
-    else:
-        save(settings, fit_rounds(settings, log, results), results, new)
+    with tempfile.TemporaryFile(dir=new) as copy:  # the system's folder for these may be small, or in memory
+        log = transcripts.read(settings.file, group=settings.group, skip_bad_rows=settings.skip_bad_rows, copy=copy)
+        results: Results = {"config": {"file_sha256": log.sha256}, "actions": log.actions}
+        results |= {"rounds": int(log.round.max()), "has_rounds": log.has_rounds, "group_column": log.group_column}
+        results |= {"bad_rows": log.bad_rows, "later_rows": log.later_rows}
+        results |= {"rows": [], "bias": [], "differences": [], "passed_on": []}
+        if settings.apply:
+            name = transcripts.write_calibrated(log, apply(settings, log, results), copy, new)
+            results["written"] = str(Path(settings.out, name))
+        else:
+            save(settings, fit_rounds(settings, log, results), results, new)
     return results
 
 
@@ -157,19 +158,34 @@ def cross_validated(settings: Settings, data: Examples) -> np.ndarray:
 
 
 def save(settings: Settings, rounds: list[Fitted], results: Results, new: Path) -> None:
-    """Write calibrators.json, and deploy.json unless that would undo a deployment."""
+    """Write calibrators.json and deploy.json. A deployment changes only by --extend on that very file.
+
+    This log may have been made with it live, and a fit on calibrated reports would be wrong for raw ones.
+    """
     deploy = Path(settings.out, "deploy.json")
-    if not deploy.exists():
-        is_deployed = True
-    elif len(load(str(deploy))) > 1:  # it took a log for each round, so only --extend on this very file changes it
-        is_deployed = bool(settings.extend) and filecmp.cmp(deploy, settings.extend, shallow=False)
-    else:  # a log that needs no repair may owe that to the deployed round
-        is_deployed = bool(settings.extend) or results["deployable"] not in results["passed_on"]
-    if is_deployed:
-        calibrate.save(new / "deploy.json", rounds[: results["deployable"]])
+    fitted = new / "deploy.json"
+    calibrate.save(fitted, rounds[: results["deployable"]])
+    is_deployed = True
+    if deploy.exists() and is_deployment(load(str(deploy))):
+        is_extended = bool(settings.extend) and filecmp.cmp(deploy, settings.extend, shallow=False)
+        is_deployed = is_extended or filecmp.cmp(deploy, fitted, shallow=False)
+    if not is_deployed:
+        fitted.unlink()
     calibrate.save(new / "calibrators.json", rounds)
     results |= {"fitted": len(rounds), "deployed": is_deployed, "log_looks_raw": False}
     results |= {"deploy": str(deploy), "written": str(Path(settings.out, "calibrators.json"))}
+
+
+def is_deployment(rounds: list[Fitted]) -> bool:
+    """False for what a first fit leaves if it finds no repair: one round, which passes reports on as they are."""
+    if len(rounds) > 1:
+        return True
+    reports = np.random.default_rng(0).dirichlet(np.ones(count_actions(rounds[0])), 100)
+    return not np.allclose(rounds[0].predict(reports), reports, rtol=0, atol=1e-9)
+
+
+def count_actions(calibrator: Fitted) -> int:
+    return len(calibrator._weights["b2"])
 
 
 def load(path: str) -> list[Fitted]:
@@ -230,11 +246,11 @@ def predict(calibrator: Fitted, data: Examples, log: Transcript, path: str) -> n
 
 def stored_actions(calibrator: Fitted, log: Transcript, path: str) -> list[str]:
     """The log's actions, in a stored calibrator's order. One that was fitted without names has 0, 1, 2 and so on."""
-    stored = calibrator.actions or range(len(calibrate._entry(calibrator)["weights"]["b2"]))
+    stored = calibrator.actions or range(count_actions(calibrator))
     names = [transcripts.action_name(action) for action in stored]
     in_log = {transcripts.action_name(action): action for action in log.actions}
     if sorted(names) != sorted(in_log):
-        needed = transcripts.listing([f"p_{action}" for action in stored])
+        needed = log_files.listing([f"p_{action}" for action in stored])
         raise InputError(f"{path} needs the columns {needed}: rename the log's, or fit it with other actions=")
     return [in_log[name] for name in names]
 
@@ -386,8 +402,8 @@ def describe(settings: Settings, results: Results) -> str:
         independent = f"the values of column {results['group_column']}"
     lines = [f"{settings.file}: actions {', '.join(results['actions'])}. {method} Brackets are 90% intervals."]
     lines.append(f"Taken as independent: {independent}.")
-    if results["rounds"] == 1:
-        lines.append("Every row is a first round. Replies need the columns conversation and round.")
+    if not results["has_rounds"]:
+        lines.append("With no columns conversation and round, every row is taken for a first message.")
     if results["bad_rows"]:
         others = f"{results['later_rows']:,} other rows of their conversations"
         lines.append(f"Skipped {results['bad_rows']:,} bad rows, and {others}.")
@@ -436,7 +452,8 @@ def next_steps(settings: Settings, results: Results, has_few_groups: bool) -> It
     deploy, last = results["deploy"], results["deployable"]
     has_gain = any(is_gain(row) for row in results["differences"] if row["minus"] == "none")
     if not (has_gain or has_few_groups or settings.extend):
-        yield "No round needs a repair, as far as this log and this calibrator show."
+        messages = "No round needs a" if results["has_rounds"] else "First messages need no"
+        yield f"{messages} repair, as far as this log and this calibrator show."
     elif results["passed_on"]:
         yield f"Reports are passed on as they are in {numbered(results['passed_on'])}."
     if results["fitted"] > last and last not in results["passed_on"]:
@@ -447,6 +464,9 @@ def next_steps(settings: Settings, results: Results, has_few_groups: bool) -> It
         yield f"{deploy} stays as it is. To add a round, name it with --extend. For a fresh start, use another --out."
     elif last in results["passed_on"] and not settings.extend:
         yield f"There is nothing to deploy: {deploy} changes no report."
+    elif not results["has_rounds"]:
+        yield f"If no row is a reply, {deploy} is safe to deploy, for first messages alone."
+        yield "If some are, do not deploy it: name the columns conversation and round, and fit in another --out."
     elif last == results["rounds"]:
         yield f"Safe to deploy: {deploy}, for every round of this log. There is nothing more to fit."
     else:
@@ -461,4 +481,4 @@ def next_steps(settings: Settings, results: Results, has_few_groups: bool) -> It
 
 def numbered(rounds: Sequence[int]) -> str:
     noun = "round" if len(rounds) == 1 else "rounds"
-    return f"{noun} {transcripts.listing([str(k) for k in rounds])}"
+    return f"{noun} {log_files.listing([str(k) for k in rounds])}"

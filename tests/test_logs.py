@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import tracemalloc
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import pytest
 
 import calibrate
 import collabgap
-from experiments import own_data, runs, transcripts
+from experiments import log_files, own_data, runs, transcripts
 from experiments.settings import InputError
 from tests.support import ROOT, bayes_forecasts, contents, curve, dirichlet_forecasts, posix_only
 
@@ -53,6 +54,7 @@ class TestReading:
             CLEAN.replace("0.7", "０．７"),
             CLEAN.replace("b,1", "\ufeffConversation,round,label,p_yes,p_no\nb,1"),
             JSON_LINES,
+            f'Runs on a 13" laptop\n{JSON_LINES}',
         ],
     )
     def test_files_as_people_save_them(self, text):
@@ -82,6 +84,8 @@ class TestReading:
             ("p_yes,p_no", "yes,no", "p_<action>"),
             (CLEAN, '{"yes": 0.7, "no": 0.3}', "p_<action>"),
             (CLEAN, "", "p_<action>"),
+            (CLEAN, 'yes,no,reply\n0.7,0.3,"So:\n{""yes"": 0.7}"\n', "call each action's column p_<action>"),
+            (CLEAN, 'yes;no;reply\n0.7;0.3;"So:\n[\n0.7]"\n', "call each action's column p_<action>"),
         ],
         ids=lambda text: text[:30],
     )
@@ -96,6 +100,34 @@ class TestReading:
         rows[99] += ',"unsure'
         with pytest.raises(InputError, match="line 101: .*quote"):
             read("label,p_yes,p_no,note\n" + "\n".join(rows) + last, group="none", skip_bad_rows=True)
+
+    @pytest.mark.parametrize("reply", ["0.7,0.3\n0.6,0.4", "So:\n1,2,3,4,5,6\n7,8,9,10,11,12\nDone", '""1"",0\n0,1\n'])
+    @pytest.mark.parametrize(
+        "header, row",
+        [
+            ("p_a,p_b,reply", "0.7,0.3,@"),
+            ("label,p_a,p_b,reply", "a,0.7,0.3,@"),
+            ("reply,p_a,p_b,label", "@,0.7,0.3,a"),
+        ],
+    )
+    def test_a_quoted_cell_may_hold_lines_of_numbers(self, header, row, reply):
+        row = row.replace("@", f'"{reply}"')
+        assert read(f"{header}\n{row}\n{row}\n", group="none").p.tolist() == [[0.7, 0.3]] * 2
+
+    def test_the_unused_columns_take_no_memory(self, cli):
+        Path("log.csv").write_text("label,p_0,p_1,reply\n" + f"0,0.7,0.3,{'word ' * 4000}\n" * 500)  # 10 MB
+        calibrate.save("c.json", [calibrate.MLP().fit([[0.7, 0.3]], [0])])
+        tracemalloc.start()
+        cli("calibrate log.csv --apply c.json --group none")
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert peak < 3_000_000 < Path("runs/calibrate/calibrated.csv").stat().st_size
+
+    def test_a_log_past_the_limit_is_refused_before_it_is_parsed(self, monkeypatch):
+        monkeypatch.setattr(log_files, "MAX_ROWS", 3)
+        assert len(read("p_a,p_b,reply\n" + '1,0,"one\ntwo"\n' * 3, group="none").p) == 3
+        with pytest.raises(InputError, match="over 3 rows"):
+            read("no header\n" * 5)
 
     def test_rounds_from_0_cannot_be_skipped(self):
         with pytest.raises(InputError, match="from 1"):
@@ -130,7 +162,7 @@ class TestReading:
         assert read("label,p_a,p_b,p_c\na,0.7,0.29,0.01\nb,0,1,1e-9\n").actions == ["a", "b", "c"]
 
     def test_csv_holds_no_formula(self):
-        transcripts.write("t.csv", ["=note", "number", "sum"], [["@x", "-1.5", " -1+2"]])
+        log_files.write("t.csv", ["=note", "number", "sum"], [["@x", "-1.5", " -1+2"]])
         assert Path("t.csv").read_text().splitlines() == ["'=note,number,sum", "'@x,-1.5,' -1+2"]
 
 
@@ -161,6 +193,10 @@ class TestLabels:
         with pytest.raises(InputError, match="rename"):
             read_labels(header, labels, skip_bad_rows=True)
 
+    def test_labels_for_no_action_are_to_be_left_empty(self):
+        with pytest.raises(InputError, match="'tie' on line 11.* leave the label empty"):
+            read_labels("p_yes,p_no", (["yes", "no", "no"] * 3 + ["tie"]) * 10)
+
     def test_a_rare_typing_error_can_be_skipped(self):
         labels = ["yes", "no"] * 50 + ["yse"]
         with pytest.raises(InputError, match="line 102.* --skip-bad-rows"):
@@ -180,7 +216,7 @@ class TestGroups:
 
     @pytest.mark.parametrize("header", ["p_a,p_b,id,turn", "p_a,p_b,id,turn,group"])
     def test_other_columns_are_refused_until_the_groups_are_named(self, header):
-        with pytest.raises(InputError, match="id, turn.* --group none.* conversation and round"):
+        with pytest.raises(InputError, match="id, turn.* rename .* conversation and round.* --group none"):
             read(f"{header}\n1,0,a,1\n1,0,a,2\n")
 
     def test_numbered_samples_of_a_question_are_first_rounds(self):
@@ -200,7 +236,7 @@ class TestGroups:
         p, _, y = bayes_forecasts(60)
         rows = [[f"q{i}", "abcd"[y[i]], *p[i]] for i in range(60) for _ in range(15)]
         rows[0][1] = "abcd"[y[0] - 1]  # one label is mistyped
-        transcripts.write("log.csv", ["question", "label", "p_a", "p_b", "p_c", "p_d"], rows)
+        log_files.write("log.csv", ["question", "label", "p_a", "p_b", "p_c", "p_d"], rows)
         assert "--group" in cli("calibrate log.csv", 2)
         cli("calibrate log.csv --folds 2 --group question")
         assert curve("runs/calibrate", "groups", calibrate="none") == [60]
@@ -211,7 +247,7 @@ def write_log(path, messages, y, order="abcd"):
     """`messages` has the actions a, b, c and d. The file has their columns in `order`."""
     columns = ["abcd".index(action) for action in order]
     rows = [[i, k, "abcd"[y[i]], *p[columns]] for k, sent in enumerate(messages, 1) for i, p in enumerate(sent)]
-    transcripts.write(path, ["conversation", "round", "label", *(f"p_{action}" for action in order)], rows)
+    log_files.write(path, ["conversation", "round", "label", *(f"p_{action}" for action in order)], rows)
 
 
 def live_conversation(n, seed, calibrators=()):
@@ -284,6 +320,13 @@ class TestVerdicts:
         out = cli("calibrate log.csv --folds 2")
         assert re.findall("Too few|worse|better|Safe|needs a repair", out) == ["Too few"]
         assert passed_on() == [1]
+
+    def test_without_a_round_column_the_verdict_covers_first_messages_alone(self, cli):
+        write_log("log.csv", *live_conversation(60, 0))
+        Path("log.csv").write_text(Path("log.csv").read_text().replace("conversation,round", "conversation_id,turn"))
+        out = cli("calibrate log.csv --group conversation_id --folds 2")
+        assert "for first messages alone" in out
+        assert not re.search("every round|nothing more", out)
 
     def test_a_tie_shares_its_credit(self, cli):
         Path("log.csv").write_text("label,p_a,p_b\n" + "".join(f"{label},0.5,0.5\n" for label in "abbb"))
@@ -383,13 +426,21 @@ class TestDeploying:
             assert "another --out" in cli(f"calibrate {arguments} --folds 2")
             assert Path(DEPLOY).read_bytes() == deployed
 
-    def test_a_new_repair_replaces_one_round_and_keeps_the_old_file(self, cli):
+    def test_forgetting_extend_leaves_a_live_repair_alone(self, cli):
         deployed = Path(DEPLOY).read_bytes()
-        sent, y = live_conversation(100, 1)
-        write_log("log.csv", sent[:1], y)
-        cli("calibrate log.csv --folds 2")
-        [old] = Path("runs/calibrate").glob("old/*/deploy.json")
-        assert old.read_bytes() == deployed != Path(DEPLOY).read_bytes()
+        write_log("live.csv", *live_conversation(120, 1, calibrate.load(DEPLOY)))
+        write_log("other.csv", *live_conversation(120, 2))
+        for log in "live.csv", "other.csv":
+            assert "name it with --extend" in cli(f"calibrate {log} --folds 2")
+            assert Path(DEPLOY).read_bytes() == deployed
+        assert "Safe to deploy" in cli("calibrate raw.csv --folds 2")  # the fit that made it
+
+    def test_a_file_that_repairs_nothing_gives_way_to_a_repair(self, cli):
+        _, honest, y = bayes_forecasts(100)
+        write_log("honest.csv", [honest], y)
+        assert "nothing to deploy" in cli("calibrate honest.csv --folds 2 --out new")
+        cli("calibrate raw.csv --folds 2 --out new")
+        assert Path("new/deploy.json").read_bytes() == Path(DEPLOY).read_bytes()
 
     def test_a_calibrated_log_is_not_calibrated_twice_and_leaves_its_calibrator_deployed(self, cli):
         deployed = Path(DEPLOY).read_bytes()
@@ -421,7 +472,7 @@ def test_what_release_2_0_deployed_is_applied_and_extended(cli):
 
     def write(path, *sent):
         rows = [[i, k, labels[i], *p[i, ::-1]] for k, p in enumerate(sent, 1) for i in range(100)]
-        transcripts.write(path, header, rows)
+        log_files.write(path, header, rows)
 
     write("raw.csv", first)
     cli("calibrate raw.csv --apply own/deploy.json")
