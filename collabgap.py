@@ -33,13 +33,15 @@ class Turn(NamedTuple):
 # The conversation (§2)
 
 
-def converse(speakers: Sequence[Speaker], views: Sequence[Any], so_far: Sequence[Turn] = ()) -> list[Turn]:
+def converse(speakers: Sequence[Speaker], views: Sequence[Any]) -> list[Turn]:
     """§2: one speaker a round, the agents in turn, each with its own view and the previous message."""
-    turns = list(so_far)  # any rounds that have been played already
-    for k in range(len(turns), len(speakers)):
+    turns = []
+    received = None
+    for k, speaker in enumerate(speakers):
         view = views[k % len(views)]
-        received = turns[-1].message if turns else None
-        turns.append(_turn(speakers[k], view, received))
+        turn = _turn(speaker, view, received)
+        turns.append(turn)
+        received = turn.message
     return turns
 
 
