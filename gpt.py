@@ -11,7 +11,7 @@ The GPT reads a sequence of tokens, and predicts the action that comes after the
 
 It is the textbook decoder: learned positions, LayerNorm before each layer, causal attention, GELU. It has no dropout,
 and its blocks' linear layers have no bias terms. What we added follows it: distances, the grid network and Muon.
-Copy the file whole: it needs torch alone.
+The checks of the arguments come last. Copy the file whole: it needs torch alone.
 """
 
 from __future__ import annotations
@@ -35,8 +35,8 @@ class Config:
     width: int = 32
     layers: int = 4
     heads: int = 4
-    grid: int = 0  # the grid network alone: the side of its square
-    message_floor: float = 0.02  # the grid network alone: see GridNet
+    grid: int = 0  # ours, for GridNet alone: the side of its square
+    message_floor: float = 0.02  # ours, for GridNet alone
     expansion: int = 4  # a block's MLP is this many times as wide as x
     embedding_scale: float = 0.3  # the standard deviation of the embeddings at the start
     distances: bool = False  # ours: see _DistanceScores
@@ -109,7 +109,7 @@ class CausalGPT(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        _check_config(config)
+        _check_gpt_config(config)
         self.config = config
         self.embed = nn.Embedding(config.vocabulary, config.width)  # a vector for each token
         self.place = nn.Parameter(torch.randn(config.length, config.width))  # and one for each position
@@ -133,9 +133,11 @@ class CausalGPT(nn.Module):
         x = self.last(x, start=T - 1)  # (B, 1, width)
         return self.head(self.norm(x[:, 0]))  # (B, actions)
 
-    def forecast(self, *inputs: Any) -> Tensor:
-        """forecast(tokens): the probabilities (n, actions) for any number of sequences, as an array or a tensor."""
-        return _forecast(self, inputs)
+    def forecast(self, inputs: Any) -> Tensor:
+        """The probabilities (n, actions) for any number of sequences of tokens (n, T), as an array or a tensor."""
+        tokens = _checked_tokens(self.config, inputs)
+        forecasts = torch.empty(len(tokens), self.config.actions)
+        return _forecast_into(forecasts, self, [tokens])
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,7 @@ def fit(config: Config, tokens: Any, labels: Any, plan: Plan) -> CausalGPT:
 
 
 class Examples(NamedTuple):
-    """n sequences. The GPT makes one forecast for each. The grid network makes Q, which adds an axis after n."""
+    """n sequences, each with what the model should forecast."""
 
     inputs: tuple[Tensor, ...]  # the arguments of the model's forward()
     target: Tensor  # (n,) actions, or (n, actions) distributions
@@ -207,10 +209,10 @@ class Trainer:
         self._optimizers = _optimizers(self.model, plan)
         self._matrices = [p for p in self.model.parameters() if p.ndim > 1]  # the embeddings too
 
-        self._batch_size: float = plan.batch
+        self._slice_weight = 1.0
         if model is not self.model:  # each process takes its slice of every batch, and their gradients are averaged
             self._batches = self._batches[:, dist.get_rank() :: dist.get_world_size()]
-            self._batch_size /= dist.get_world_size()
+            self._slice_weight = self._batches.shape[1] * dist.get_world_size() / plan.batch  # slices may be unequal
 
     def step(self) -> Tensor:
         """One update. It returns the loss on the device, since reading it would make the host wait for a GPU."""
@@ -222,8 +224,7 @@ class Trainer:
         losses = _cross_entropy(logits, target)  # (B,)
         if weight.shape != losses.shape:  # the two would broadcast
             raise ValueError(f"a batch's weights have shape {tuple(weight.shape)}: give one for each forecast")
-        forecasts = self._batch_size * weight[0].numel()  # a sequence has 1 in the GPT, and Q in the grid network
-        loss = (weight * losses).sum() / forecasts
+        loss = (weight * losses).mean() * self._slice_weight
 
         self.model.zero_grad()
         loss.backward()
@@ -259,7 +260,11 @@ class Trainer:
             names = [name for name in state if name.startswith(prefix)]
             return {name.removeprefix(prefix): state[name].clone() for name in names}
 
-        self.done = int(state["done"])
+        done = int(state["done"])
+        optimizers = {name.partition("/")[0] for name in state} - {"done", "model"}
+        if done > self.plan.steps or len(optimizers) not in (0, len(self._optimizers)):
+            raise ValueError(f"this state, of step {done}, does not fit {self.plan}: give the plan that it was made by")
+        self.done = done
         self.model.load_state_dict(under("model/"))
         for i, optimizer in enumerate(self._optimizers):
             groups = optimizer.state_dict()["param_groups"]
@@ -290,7 +295,7 @@ def _batches(n: int, plan: Plan) -> Tensor:
     return torch.cat(passes)[:needed].view(plan.steps, plan.batch)
 
 
-def _optimizers(model: CausalGPT | GridNet, plan: Plan) -> list[torch.optim.Optimizer]:
+def _optimizers(model: CausalGPT, plan: Plan) -> list[torch.optim.Optimizer]:
     if plan.optimizer == "adamw":  # App. E.2. Trainer.step applies the weight decay.
         return [_adamw(model, plan, without=[], weight_decay=0)]
     if plan.optimizer == "muon":  # ours
@@ -299,7 +304,7 @@ def _optimizers(model: CausalGPT | GridNet, plan: Plan) -> list[torch.optim.Opti
     raise ValueError(f"optimizer {plan.optimizer!r} is unknown: use 'adamw' or 'muon'")
 
 
-def _adamw(model: CausalGPT | GridNet, plan: Plan, without: list[Tensor], weight_decay: float) -> torch.optim.AdamW:
+def _adamw(model: CausalGPT, plan: Plan, without: list[Tensor], weight_decay: float) -> torch.optim.AdamW:
     apart = {model.place, *without}
     groups: list[dict[str, Any]] = [
         {"params": [model.place], "factor": plan.position_rate},
@@ -310,73 +315,14 @@ def _adamw(model: CausalGPT | GridNet, plan: Plan, without: list[Tensor], weight
 
 
 @torch.no_grad()
-def _forecast(model: CausalGPT | GridNet, inputs: tuple[Any, ...]) -> Tensor:
-    """The softmax of the model's logits, a batch at a time, in float32 on the CPU."""
+def _forecast_into(forecasts: Tensor, model: Any, inputs: list[Tensor]) -> Tensor:
+    """Fill `forecasts` with the softmax of the model's logits. Joining pieces at the end would take more memory."""
     device = model.place.device
     size = 256 if device.type == "cpu" else 4096  # a CPU is fastest while the attention scores fit in its cache
-    tensors = _checked_inputs(model.config, inputs)
-    shape = tensors[1].shape if model.config.grid else tensors[0].shape[:1]  # (n, Q) or (n,)
-    forecasts = torch.empty(*shape, model.config.actions)  # a list of small pieces would keep freed memory from reuse
     for start in range(0, len(forecasts), size):
-        batch = [x[start : start + size].to(device) for x in tensors]
+        batch = [x[start : start + size].to(device) for x in inputs]
         forecasts[start : start + size] = model(*batch).softmax(-1)
     return forecasts
-
-
-def _check_config(config: Config) -> None:
-    if min(config.layers, config.heads) < 1:
-        raise ValueError(f"{config.layers} layers and {config.heads} heads are no network: use 1 or more of each")
-    if config.width % config.heads:
-        raise ValueError(f"width {config.width} cannot be split among {config.heads} heads: use a multiple")
-
-
-def _checked(config: Config, tokens: Any, labels: Any) -> tuple[Tensor, Tensor]:
-    if config.grid:
-        raise ValueError(f"grid={config.grid} is for a GridNet, which Trainer trains: for a GPT, leave it out")
-    [tokens] = _checked_inputs(config, (tokens,))
-    labels = _tensor(labels).to(tokens.device)
-    if labels.shape != tokens.shape[:1] or not len(labels):
-        raise ValueError(f"tokens {tuple(tokens.shape)} and labels {tuple(labels.shape)}: give shapes (n, T) and (n,)")
-    _check_range("labels", labels, config.actions)
-    return tokens, labels.long()
-
-
-def _checked_inputs(config: Config, inputs: tuple[Any, ...]) -> list[Tensor]:
-    """forward()'s arguments as tensors: the tokens, and for the grid network `at` and the message."""
-    tokens, *others = tensors = [_tensor(x) for x in inputs]
-    if tokens.ndim != 2 or any(len(x) != len(tokens) for x in others):
-        raise ValueError(
-            f"the inputs have shapes {[tuple(x.shape) for x in tensors]}: give tokens (n, T), and n of each"
-        )
-    if tokens.shape[1] > config.length:
-        raise ValueError(f"sequences of {tokens.shape[1]} tokens are too long: raise the length of {config.length}")
-    _check_range("tokens", tokens, config.vocabulary)
-    if len(others) > 0:
-        _check_range("positions", others[0], config.length)
-    if len(others) > 1 and (others[1] > 1.1).any():
-        raise ValueError(f"the message holds {others[1].max():g}: give probabilities that sum to 1")
-    return tensors
-
-
-def _check_range(name: str, values: Tensor, count: int) -> None:
-    if not values.numel():
-        return
-    low = values.min().item()
-    high = values.max().item()
-    if low < 0 or high >= count or (values.is_floating_point() and (values % 1).any()):
-        raise ValueError(f"the {name} run from {low} to {high}: use whole numbers from 0 to {count - 1}")
-
-
-def _tensor(x: Any) -> Tensor:
-    if hasattr(x, "iloc"):  # torch would read a pandas Series by its index, and not in its order
-        x = x.to_numpy().tolist()
-    elif min(getattr(x, "strides", None) or [0]) < 0:  # a reversed array
-        x = x.copy()
-    try:
-        tensor = torch.as_tensor(x)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"this {type(x).__name__} is no array of numbers ({error}): number its entries") from None
-    return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32) else tensor  # torch cannot compare these
 
 
 # Ours: attention by distance
@@ -406,6 +352,8 @@ class _DistanceScores(_CausalMask):
 #
 #     at       (B, Q) the cells at which a forecast is wanted
 #     message  (B, Q, actions) the distribution that was received for each forecast
+#
+# Trainer trains it too. The target and the weight of its Examples then have the shape (n, Q).
 
 
 class _OffsetScores(nn.Module):
@@ -483,7 +431,7 @@ class GridNet(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        _check_config(config)
+        _check_grid_config(config)
         self.config = config
         # A cell is embedded with its eight neighbours, which does the work of a layer for far less.
         self.embed = nn.Conv2d(config.vocabulary, config.width, kernel_size=3, padding=1)
@@ -514,7 +462,9 @@ class GridNet(nn.Module):
 
     def forecast(self, *inputs: Any) -> Tensor:
         """forecast(tokens, at, message): the probabilities (n, Q, actions) for any number of sequences."""
-        return _forecast(self, inputs)
+        tensors = _checked_grid_inputs(self.config, inputs)
+        at = tensors[1]  # (n, Q)
+        return _forecast_into(torch.empty(*at.shape, self.config.actions), self, tensors)
 
 
 # Ours: Muon
@@ -573,3 +523,79 @@ def _muon_matrices(model: CausalGPT | GridNet) -> list[Tensor]:
     """Muon updates the weights of the blocks' linear layers, and leaves the other parameters to AdamW."""
     layers = [layer for block in (*model.blocks, model.last) for layer in block.children()]
     return [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
+
+
+# Helpers: each takes an argument in its one form, or says what to give instead
+
+
+def _check_gpt_config(config: Config) -> None:
+    _check_sizes(config)
+    if config.grid:
+        raise ValueError(f"grid={config.grid} is for a GridNet, which Trainer trains: for a GPT, leave it out")
+
+
+def _check_grid_config(config: Config) -> None:
+    _check_sizes(config)
+    if config.length != config.grid**2:
+        raise ValueError(f"grid={config.grid} does not have length={config.length} cells: give the square's side")
+
+
+def _check_sizes(config: Config) -> None:
+    if min(config.layers, config.heads) < 1:
+        raise ValueError(f"{config.layers} layers and {config.heads} heads are no network: use 1 or more of each")
+    if config.width % config.heads:
+        raise ValueError(f"width {config.width} cannot be split among {config.heads} heads: use a multiple")
+
+
+def _checked(config: Config, tokens: Any, labels: Any) -> tuple[Tensor, Tensor]:
+    tokens = _checked_tokens(config, tokens)
+    labels = _tensor(labels).to(tokens.device)
+    if labels.shape != tokens.shape[:1] or not len(labels):
+        raise ValueError(f"tokens {tuple(tokens.shape)} and labels {tuple(labels.shape)}: give shapes (n, T) and (n,)")
+    _check_range("labels", labels, config.actions)
+    return tokens, labels.long()
+
+
+def _checked_tokens(config: Config, tokens: Any) -> Tensor:
+    tokens = _tensor(tokens)
+    if tokens.ndim != 2:
+        raise ValueError(f"the tokens have shape {tuple(tokens.shape)}: give tokens (n, T)")
+    if tokens.shape[1] > config.length:
+        raise ValueError(f"sequences of {tokens.shape[1]} tokens are too long: raise the length of {config.length}")
+    _check_range("tokens", tokens, config.vocabulary)
+    return tokens
+
+
+def _checked_grid_inputs(config: Config, inputs: tuple[Any, ...]) -> list[Tensor]:
+    """The tokens, `at` and any message, as tensors."""
+    tensors = [_tensor(x) for x in inputs]
+    if len(tensors) not in (2, 3) or len({x.shape[:1] for x in tensors}) > 1:
+        shapes = [tuple(x.shape) for x in tensors]
+        raise ValueError(f"the inputs have shapes {shapes}: give tokens, at and a message, and n of each")
+    tokens, at, *message = tensors
+    _checked_tokens(config, tokens)
+    _check_range("positions", at, config.length)
+    if message and (message[0] > 1.1).any():
+        raise ValueError(f"the message holds {message[0].max():g}: give probabilities that sum to 1")
+    return tensors
+
+
+def _check_range(name: str, values: Tensor, count: int) -> None:
+    if not values.numel():
+        return
+    low = values.min().item()
+    high = values.max().item()
+    if low < 0 or high >= count or (values.is_floating_point() and (values % 1).any()):
+        raise ValueError(f"the {name} run from {low} to {high}: use whole numbers from 0 to {count - 1}")
+
+
+def _tensor(x: Any) -> Tensor:
+    if hasattr(x, "iloc"):  # torch would read a pandas Series by its index, and not in its order
+        x = x.to_numpy().tolist()
+    elif min(getattr(x, "strides", None) or [0]) < 0:  # a reversed array
+        x = x.copy()
+    try:
+        tensor = torch.as_tensor(x)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"this {type(x).__name__} is no array of numbers ({error}): number its entries") from None
+    return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32) else tensor  # torch cannot compare these
