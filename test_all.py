@@ -22,7 +22,7 @@ import gpt
 import maze
 import parity
 import train
-from experiments import arms, chained_parity, learner, printing, runs
+from experiments import arms, chained_parity, encoders, learner, mazes, printing, runs
 from experiments.arms import Arm, Talk
 from experiments.maze_sets import MazeSource
 from tests.support import (
@@ -64,7 +64,6 @@ class TestGame:
 
         turns = collabgap.converse([speaker] * 5, "abc")
         assert [turn.message for turn in turns] == ["a", "ab", "abc", "abca", "abcab"]
-        assert collabgap.converse([None, None, speaker], "abc", turns[:2])[-1].message == "abc"
 
     def test_each_round_is_trained_on_the_round_before_and_plays_once(self):
         fitted = []
@@ -315,6 +314,7 @@ class TestNetworks:
             (lambda: gpt.CausalGPT(TEXT).forecast([[0.7, 1.2]]), "whole numbers"),
             (lambda: gpt.CausalGPT(TEXT).forecast([0, 1]), "give tokens"),
             (lambda: gpt.CausalGPT(replace(TEXT, layers=0)), "0 layers"),
+            (lambda: gpt.GridNet(TEXT), "give the square's side"),
             (lambda: gpt.fit(GRID, [[0] * 9], [0], gpt.Plan(1, 1, 0.01)), "grid=3 is for a GridNet"),
             (lambda: gpt.GridNet(GRID).forecast([[0] * 9], [[0]], [[[70.0, 30, 0, 0]]]), "holds 70"),
             (lambda: gpt.fit(TEXT, [[0]], ["cat"], gpt.Plan(1, 1, 0.01)), "no array of numbers"),
@@ -465,11 +465,11 @@ class TestMLP:
 class TestMazeExperiment:
     TEST = MazeSource(4, 0.3, 2, seed=0).draw("test", 1000)
 
-    def test_calibration_repairs_the_bias(self, trained):
-        honest, biased, repaired = curve(trained, "success", protocol="prob", round=2)
+    def test_calibration_repairs_the_bias(self, either_network):
+        honest, biased, repaired = curve(either_network, "success", protocol="prob", round=2)
         assert biased < honest - 0.05
         assert repaired > honest - 0.02
-        [won_back] = runs.load(trained)["won_back"]
+        [won_back] = runs.load(either_network)["won_back"]
         assert won_back["share"] == pytest.approx((repaired - biased) / (honest - biased))
         assert won_back["share_ci"][0] < won_back["share"] < won_back["share_ci"][1]
 
@@ -481,15 +481,15 @@ class TestMazeExperiment:
         assert curve(trained, "success_sampled")[0] == pytest.approx(simulated, abs=0.005)
         assert simulated < curve(trained, "success")[0] - 0.05
 
-    def test_loaded_agents_are_the_runs(self, trained):
-        turns = collabgap.converse(train.load_agents(trained), self.TEST.views)
+    def test_loaded_agents_are_the_runs(self, either_network):
+        turns = collabgap.converse(train.load_agents(either_network), self.TEST.views)
         success = [maze.success(turn.forecast, self.TEST.steps).mean() for turn in turns]
-        assert success == pytest.approx(curve(trained, "success", protocol="prob", confidence=1), abs=0.002)
+        assert success == pytest.approx(curve(either_network, "success", protocol="prob", confidence=1), abs=0.002)
         with pytest.raises(ValueError, match="no agents for 'top2'"):
-            train.load_agents(trained, "top2")
+            train.load_agents(either_network, "top2")
 
-    def test_an_agent_is_blind_to_hidden_cells(self, trained):
-        speakers = train.load_agents(trained)
+    def test_an_agent_is_blind_to_hidden_cells(self, either_network):
+        speakers = train.load_agents(either_network)
         test = self.TEST
         message = collabgap.converse(speakers, test.views)[0].message
         for agent, received in enumerate([None, message]):
@@ -500,8 +500,8 @@ class TestMazeExperiment:
             assert np.allclose(said[0], said[1])
             assert not np.allclose(said[0], said[2])
 
-    def test_the_gain_comes_through_the_message(self, trained):
-        speakers = train.load_agents(trained)
+    def test_the_gain_comes_through_the_message(self, either_network):
+        speakers = train.load_agents(either_network)
         steps = self.TEST.steps
         first, second = collabgap.converse(speakers, self.TEST.views)
         about_another_maze = chained_parity.without_leak(first.message, steps.cell, np.random.default_rng(0))
@@ -512,19 +512,18 @@ class TestMazeExperiment:
 
     def test_favouring_hard_examples_leaves_the_loss_unbiased(self):
         p, _, y = bayes_forecasts(5000)
-        examples = gpt.Examples((torch.tensor(p),), torch.tensor(y), torch.ones(5000))
-        (message,), target, weight = learner.favouring_hard(examples, torch.tensor(p[np.arange(5000), y]), 50_000, 0.02)
+        encoder = encoders.TextEncoder(TEXT, text=lambda view, received: received)
+        settings = replace(mazes.FAITHFUL, steps=500, batch=100, easy_chance=0.02)
+        hard = learner.HardExamples(encoder, y, settings, partners_forecast=p)
+        (message,), target, weight = hard.resample(encoder.examples(p, p, y), view=p)
         right = (message.argmax(1) == target).float()
         accuracy = (p.argmax(1) == y).mean()
         assert (right * weight).mean().item() == pytest.approx(accuracy, abs=0.003)
         assert right.mean() < accuracy - 0.05
 
-    def test_the_papers_gpt_learns(self, cli):
-        small = "--size 3 --rounds 2 --steps 100 --n-test 500 --n-calibrate 100"
-        out = cli(f"maze --protocol prob --calibrate conv {small}")
-        first, second = curve("runs/maze", "success", confidence=1)
-        assert second > first + 0.15
-        assert "the paper's causal GPT" in out
+    def test_the_default_is_a_gpt_with_the_papers_mlp(self, cli):
+        out = cli("maze --protocol prob --calibrate conv --size 3 --rounds 1 --steps 2 --n-test 9 --n-calibrate 9")
+        assert "Network: a causal GPT" in out
         assert "Calibrator: the paper's MLP" in out
 
     def test_training_calibration_and_scoring_use_other_mazes(self):

@@ -11,6 +11,7 @@ import argparse
 import inspect
 import io
 import math
+import os
 import re
 import sys
 import time
@@ -30,11 +31,12 @@ def _maze(line: _CommandLine) -> None:
     maze --protocol prob --calibrate conv                                  the main result
     maze --protocol prob action --calibrate self conv --anchoring 0 0.5    Figures 4 and 5
 
+    The network is a small GPT by default, and our faster grid network under --preset laptop.
     Trained rounds are saved in --out, so another bias needs no training, and a stopped run goes on.
     """
     from experiments import mazes
 
-    _experiment("maze", line.settings(mazes.PRESETS), mazes.run, mazes.describe)
+    _experiment("maze", line.settings(mazes.PRESETS, mazes.ABOUT_PRESETS), mazes.run, mazes.describe)
 
 
 def _parity(line: _CommandLine) -> None:
@@ -45,7 +47,7 @@ def _parity(line: _CommandLine) -> None:
     """
     from experiments import chained_parity
 
-    settings = line.settings(chained_parity.PRESETS, without=chained_parity.WITHOUT_FLAGS)
+    settings = line.settings(chained_parity.PRESETS, chained_parity.ABOUT_PRESETS, without=chained_parity.WITHOUT_FLAGS)
     _experiment("parity", settings, chained_parity.run, chained_parity.describe)
 
 
@@ -67,7 +69,7 @@ def _llm(line: _CommandLine) -> None:
     """
     from experiments import chat
 
-    settings = line.settings(chat.PRESETS)
+    settings = line.settings(chat.PRESETS, "paper has the paper's MLP as its calibrator, and smoke is tiny")
     if settings.dry_run:
         print(chat.dry_run(settings))
     else:
@@ -102,7 +104,8 @@ def _sweep(line: _CommandLine) -> None:
     """
     from experiments import mazes
 
-    settings = line.settings(mazes.SWEEP_PRESETS, without=["model", "protocol", "splits", "transcripts"])
+    without = ["model", "protocol", "splits", "transcripts"]
+    settings = line.settings(mazes.SWEEP_PRESETS, mazes.ABOUT_PRESETS, without)
     if settings.out == "runs/sweep" and not settings.models:
         settings = replace(settings, models="runs/maze/models")
     _experiment("sweep", settings, mazes.run, mazes.describe_sweep)
@@ -110,9 +113,11 @@ def _sweep(line: _CommandLine) -> None:
 
 def _claims(line: _CommandLine) -> None:
     """Check every result of the paper that needs no chat model."""
-    from experiments import claims
+    from experiments import claims, mazes
 
-    _experiment("claims", line.settings(claims.PRESETS), claims.run, claims.describe)
+    _experiment(
+        "claims", line.settings(claims.PRESETS, f"on mazes, {mazes.ABOUT_PRESETS}"), claims.run, claims.describe
+    )
 
 
 def _plot(line: _CommandLine) -> None:
@@ -177,10 +182,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # files and pipes get UTF-8, and a poor console shows "?"
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
     try:
-        line = _CommandLine(sys.argv[1:] if argv is None else argv)
-        _COMMANDS[line.command](line)
+        _run(sys.argv[1:] if argv is None else argv)
     except InputError as error:
         return _refuse(str(error))
+    except BrokenPipeError:  # the reader has gone, as `head` does. Python would complain of it again as it exits.
+        for stream in sys.stdout, sys.stderr:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 141
     except OSError as error:
         return _refuse(f"{error.filename}: {error.strerror}: check the path and its disk")
     except (MemoryError, RuntimeError) as error:
@@ -193,6 +201,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     return 0
+
+
+def _run(argv: Sequence[str]) -> None:
+    try:
+        line = _CommandLine(argv)
+        _COMMANDS[line.command](line)
+    finally:
+        sys.stdout.flush()
 
 
 def _refuse(message: str) -> int:
@@ -238,11 +254,11 @@ class _CommandLine:
         self.words = argv[1:]
         self.parser = commands.choices[self.command]
 
-    def settings(self, presets: dict[str, Any], without: Collection[str] = ()) -> Any:
+    def settings(self, presets: dict[str, Any], about_presets: str = "", without: Collection[str] = ()) -> Any:
         """The chosen preset, by default the first, with the typed flags in place of its values."""
         default_name, default = next(iter(presets.items()))
         if len(presets) > 1:
-            about = f"a set of defaults, shown beside each flag that it changes (default: {default_name})"
+            about = f"{about_presets}. Each flag shows its presets' values (default: {default_name})"
             self.parser.add_argument("--preset", choices=presets, default=default_name, help=about)
         tuning = self.parser.add_argument_group("the network and its training")
         flags = {field.name: field for field in fields(default) if field.metadata and field.name not in without}
@@ -252,7 +268,9 @@ class _CommandLine:
             group.add_argument(name if name == "file" else flag(name), default=argparse.SUPPRESS, **options)
 
         typed = vars(self.parser.parse_args(self.words))
-        typed = {name: tuple(value) if isinstance(value, list) else value for name, value in typed.items()}
+        for name, values in typed.items():
+            if isinstance(values, list):
+                typed[name] = tuple(values if flags[name].metadata["may_repeat"] else dict.fromkeys(values))
         settings = replace(presets[typed.get("preset", default_name)], **typed)
         for name, field in flags.items():
             need = field.metadata["needs"]

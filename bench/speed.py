@@ -14,8 +14,10 @@ from typing import Any
 import numpy as np
 
 import collabgap
+import gpt
 import maze
 from experiments import mazes
+from experiments.learner import HardExamples
 
 SEEDS = (100, 101)
 WITHOUT: dict[str, dict[str, Any]] = {
@@ -39,7 +41,9 @@ def measure(seed: int) -> Iterator[tuple[float, float]]:
 
     for changes in WITHOUT.values():
         learner = mazes.make_learner(replace(settings, **changes), seed)
-        trainer = learner.trainer(2, views[1], message, labels, forecast)
+        examples = learner.encoder.examples(views[1], message, labels)
+        examples = HardExamples(learner.encoder, labels, learner.settings, forecast).resample(examples, views[1])
+        trainer = gpt.Trainer(learner.fresh_model(2), examples, learner.plan(2))
         while trainer.done < settings.steps:
             trainer.step()
         bob = learner.speaker(trainer.model, "prob")

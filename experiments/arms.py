@@ -16,6 +16,7 @@ import numpy as np
 import calibrate
 import collabgap
 from experiments.maze_sets import Mazes
+from experiments.settings import InputError
 
 Row = dict[str, Any]
 Results = dict[str, Any]  # what results.json holds
@@ -130,6 +131,17 @@ def as_sent(speaker: collabgap.Speaker) -> collabgap.Speaker:
         return collabgap.Turn(message, message)
 
     return speak
+
+
+def checked_message(turn: collabgap.Turn, protocol: str) -> np.ndarray:
+    message = turn.message
+    is_array = isinstance(message, np.ndarray) and message.shape == turn.forecast.shape
+    if not is_array or not ((message >= 0) & (message <= 1.001)).all():
+        raise InputError(
+            f"a network cannot read the messages of --protocol {protocol}: "
+            "it takes an array with a number from 0 to 1 for each action"
+        )
+    return message
 
 
 def calibrated(

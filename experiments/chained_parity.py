@@ -89,7 +89,7 @@ NO_ALPHAS = Need("a run without --alphas", lambda run: len(run.alphas) in (0, ru
 @dataclass(frozen=True, kw_only=True)
 class Settings(Training):
     preset: str = "laptop"
-    model: tuple[str, ...] = setting("who speaks", ("oracle",), choices=["gpt", "oracle"])
+    model: tuple[str, ...] = setting("a trained GPT, or the Bayes agent", ("oracle",), choices=["gpt", "oracle"])
     protocol: tuple[str, ...] = setting("what a message is", ("prob",), choices=collabgap.PROTOCOLS)
     confidence: tuple[float, ...] = setting("the bias's c: 1 is honest, less is timid", (1.0,), limits=(1e-6, 100))
     anchoring: tuple[float, ...] = setting("the bias's λ: the previous message's pull", (0.0,), limits=(-100, 100))
@@ -106,7 +106,9 @@ class Settings(Training):
         needs=CALIBRATED,
     )
 
-    alphas: tuple[float, ...] = setting("the weights, one a bit; by default they halve, and sum to 0.49", ())
+    alphas: tuple[float, ...] = setting(
+        "the weights, one a bit; by default they halve, and sum to 0.49", (), may_repeat=True
+    )
     bits: int = setting("bits in a world", 30, limits=(1, 64), needs=NO_ALPHAS)
     epsilon: float = setting("the excess loss to get below", 0.001, limits=(1e-300, 1))
     rounds: int = setting("messages in a conversation; by default one a bit, or 5 past 12 bits", 0, limits=(1, 64))
@@ -158,8 +160,9 @@ PAPER = Settings(
     weight_decay=0.1,
     n_train=1_800_000,
     n_test=200_000,
-    device="auto",
+    device="cuda",
 )
+ABOUT_PRESETS = "paper trains the paper's GPT, and under --model gpt the others train a small one"
 PRESETS = {
     "laptop": LAPTOP,
     "faithful": LAPTOP,  # the network here is always the GPT
@@ -269,10 +272,7 @@ def check_table(alphas: np.ndarray, chosen: list[Arm], rounds: int) -> None:
 
 def gpt_results(settings: Settings, seed: int) -> Results:
     alphas = settings.weights
-    learner = gpt_learner(settings, seed)
-    paths = {protocol: learner.paths(protocol, settings.rounds) for protocol in settings.protocol}
-    for protocol in paths:
-        learner.train(protocol, paths[protocol])
+    agents, models = trained_agents(settings, seed)
     test = with_every_start(parity.sample(settings.n_test, settings.bits, stream(seed, "test")), settings.rounds)
     views = parity.views(test, settings.agents)
     truth = parity.posterior(test, alphas)
@@ -281,7 +281,7 @@ def gpt_results(settings: Settings, seed: int) -> Results:
 
     rows = []
     for arm in list_arms("gpt", settings):
-        speakers = [learner.load(path, arm.protocol) for path in paths[arm.protocol]]
+        speakers = agents[arm.protocol]
         if arm != arm.honest:
             speakers = [distorted(speaker, arm, settings.warp) for speaker in speakers]
         if arm.calibrate != "none":
@@ -296,21 +296,36 @@ def gpt_results(settings: Settings, seed: int) -> Results:
                 forecast, _ = speakers[k - 1](views[(k - 1) % settings.agents], message)
                 row["excess_without_leak"] = excess(forecast, truth).mean()
             rows.append(row)
-    models = [{"protocol": name, "file": runs.relative(path, settings.out)} for name in paths for path in paths[name]]
     return {"rows": rows, "models": models}
 
 
+def trained_agents(settings: Settings, seed: int) -> tuple[dict[str, list[Speaker]], list[Row]]:
+    """Each protocol's speakers, trained now or reused, and the list of their files for results.json."""
+    from experiments import devices, model_files  # here, because the oracle needs no torch
+
+    devices.prepare(settings)
+    learner = gpt_learner(settings, seed)
+    task = {"task": "parity", "alphas": settings.weights.tolist(), "labels": settings.labels, "agents": settings.agents}
+    files = model_files.ModelFiles(
+        learner, model_files.Task(task, code=(parity, gpt_learner)), settings.protocol, settings.rounds
+    )
+    for protocol in files.untrained():
+        learner.train(protocol, settings.rounds, files.monitor)
+    return files.agents()
+
+
 def gpt_learner(settings: Settings, seed: int) -> Any:
-    import gpt  # here, because the oracle needs no torch
-    from experiments.learner import Encoded, Learner, as_text
+    import gpt
+    from experiments.encoders import TextEncoder
+    from experiments.learner import Learner
 
     length = math.ceil(settings.bits / settings.agents) + settings.digits
 
-    def encode(view: np.ndarray, received: np.ndarray | None) -> Encoded:
+    def encode(view: np.ndarray, received: np.ndarray | None) -> np.ndarray:
         tokens = parity.tokens(view, received, settings.digits)
         tokens = np.pad(tokens, [(0, 0), (length - tokens.shape[1], 0)])  # some agents hold one bit fewer
         # An embedding for each (position, symbol) pair, so that a small model can tell b_1 from b_3 at once.
-        return as_text(tokens + parity.VOCABULARY * np.arange(length, dtype=np.int16))
+        return tokens + parity.VOCABULARY * np.arange(length, dtype=np.int16)
 
     def draw(n: int) -> tuple[list[np.ndarray], np.ndarray]:
         rng = stream(seed, "train")
@@ -323,8 +338,7 @@ def gpt_learner(settings: Settings, seed: int) -> Any:
     shape = settings.width, settings.layers, settings.heads
     # Small embeddings, so that the forecast hardly varies with bits that do not matter yet. See dip_note.
     config = gpt.Config(parity.VOCABULARY * length, length, 2, *shape, embedding_scale=0.05)
-    task = {"task": "parity", "alphas": settings.weights.tolist(), "labels": settings.labels, "agents": settings.agents}
-    return Learner(config, encode, draw, task, (parity, gpt_learner), settings, seed)
+    return Learner(TextEncoder(config, encode), draw, settings, seed)
 
 
 def with_every_start(bits: np.ndarray, rounds: int) -> np.ndarray:
@@ -433,7 +447,10 @@ def heading(settings: Settings) -> list[str]:
         lines.append("Biased reports are also bent by arcsinh.")
     if "gpt" in settings.model:
         labels = "labels drawn from p*" if settings.labels == "sampled" else "p* itself, which is our departure"
-        lines.append(f"Network: the paper's causal GPT, trained on {labels}; {printing.seeds_in_words(settings.seed)}.")
+        network = f"a causal GPT, {printing.network_size(settings.layers, settings.width)}"
+        lines.append(f"Network: {network}, trained on {labels}; {printing.seeds_in_words(settings.seed)}.")
+        if settings.preset == "paper":
+            lines.append(printing.changes_in_words(settings.changes_to(PAPER)))
     if CALIBRATED.is_met(settings):
         for model in settings.model:
             exact = "the exact conditional mean" if model == "oracle" else printing.CALIBRATOR_NAMES["tuned"]

@@ -74,14 +74,13 @@ class Settings:
     dry_run: bool = setting("print a prompt, and the most calls and tokens that the run needs; send nothing", False)
 
     def checked(self) -> Self:
-        models = tuple(dict.fromkeys(self.model))
-        if len(models) not in (1, 2):
+        if len(self.model) not in (1, 2):
             raise InputError("give one --model, by the name that the server knows, or two: Alice's and Bob's")
-        if len(models) == 2 and self.agents != 2:
+        if len(self.model) == 2 and self.agents != 2:
             raise InputError(f"two names in --model need two agents, not --agents {self.agents}: give one name")
         check_product(10**7, agents=self.agents, rounds=self.rounds, n_test=self.n_test, rollouts=self.rollouts)
         try:
-            return replace(self, model=models, base_url=llm.resolve_url(self.base_url))
+            return replace(self, base_url=llm.resolve_url(self.base_url))
         except llm.ChatError as error:
             raise InputError(str(error)) from None
 

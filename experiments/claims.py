@@ -100,8 +100,10 @@ def run(settings: Settings, folder: Path) -> Results:
 
 def describe(settings: Settings, results: Results) -> str:
     caveats = list(dict.fromkeys(row["caveat"] for row in results["rows"] if row["caveat"]))
+    network = printing.NETWORK_NAMES[mazes.PRESETS[settings.preset].encoding]
     lines = [
-        f"Preset {settings.preset}, {printing.seeds_in_words(settings.seed)}. Brackets: 90% intervals, paired by maze."
+        f"Preset {settings.preset}, with {network} on the mazes; {printing.seeds_in_words(settings.seed)}.",
+        "Brackets: 90% intervals, paired by maze.",
     ]
     for group in dict.fromkeys(row["group"] for row in results["rows"]):
         claims = [row for row in results["rows"] if row["group"] == group]

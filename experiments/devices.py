@@ -18,12 +18,18 @@ def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if present["cuda"] else "cpu"
     if not present.get(name):
-        raise InputError(f"--device {name} is not present here: use --device cpu")
+        raise InputError(f"this run is set to --device {name}, and torch sees no such GPU here: use --device cpu")
     if name != "cuda" or processes() == 1:
         return torch.device(name)
     if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
         raise InputError(f"there are more processes than GPUs ({torch.cuda.device_count()}): start fewer")
     return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+
+
+def prepare(settings: Training) -> None:
+    """Before any training. A device that is not there is refused."""
+    keep_freed_memory()
+    join_processes(settings)
 
 
 def keep_freed_memory() -> None:

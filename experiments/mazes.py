@@ -1,6 +1,6 @@
 """§5.1 and Figures 4 and 5: trained agents talk about mazes, honestly, with a bias, and with the bias repaired.
 
-The settings and presets come first. The experiment is run_seed() and play().
+The settings and presets come first. The experiment is run_seed(), which calls trained_agents() and play().
 """
 
 from __future__ import annotations
@@ -16,9 +16,10 @@ import collabgap
 import gpt
 import maze
 from collabgap import Speaker
-from experiments import arms, log_files, maze_sets, printing, runs
+from experiments import arms, devices, log_files, maze_sets, model_files, printing, runs
 from experiments.arms import Arm, Played, Results, Talk
-from experiments.learner import Encoded, Learner, as_text, checked_message
+from experiments.encoders import GridEncoder, TextEncoder
+from experiments.learner import Learner
 from experiments.maze_sets import Mazes, MazeSource
 from experiments.settings import (
     CALIBRATED,
@@ -65,7 +66,11 @@ class Settings(Training):
         choices=["none", "self", "conv"],
     )
     calibrator: str = setting("the paper's MLP, or our tuned one", "paper", choices=CALIBRATORS, needs=CALIBRATED)
-    model: tuple[str, ...] = setting("the trained network, or the Bayes agent", ("gpt",), choices=["gpt", "oracle"])
+    model: tuple[str, ...] = setting(
+        "gpt is the network that --encoding names, be it a GPT or our grid network; oracle is the Bayes agent",
+        ("gpt",),
+        choices=["gpt", "oracle"],
+    )
 
     rounds: int = setting("messages in a conversation", 4, limits=(1, 64))
     agents: int = setting("agents among whom the cells are dealt", 2, limits=(1, 64))
@@ -79,7 +84,7 @@ class Settings(Training):
     transcripts: bool = setting("also write each arm's conversations as a transcript file", False)
     out: str = setting("the folder for results and models", "runs/maze")
 
-    encoding: str = tuning("text is the paper's GPT, and fast is our grid network", choices=["fast", "text"])
+    encoding: str = tuning("the network: text is the GPT, and fast is our grid network", choices=["fast", "text"])
     digits: int = tuning("GPT: decimals of a probability", 4, GPT, limits=(1, 8))
     walker_last: bool = tuning("GPT, ours: write the cells backwards, to end at the walker", False, GPT)
     expansion: int = tuning("GPT: its MLP's width, over --width", 4, GPT, limits=(1, 16))
@@ -137,11 +142,14 @@ PAPER = Settings(
     weight_decay=0.1,
     n_train=172_000,
     n_test=19_000,
-    device="auto",
+    device="cuda",  # a CPU would take weeks
 )
 # Our grid network
 LAPTOP = Settings(encoding="fast", width=32, layers=4, heads=4, steps=800, batch=64, rate=0.025, favour_hard=True)
 
+ABOUT_PRESETS = (
+    "faithful is a small GPT, paper is the paper's GPT, and the others are our grid network, which is no GPT"
+)
 PRESETS = {
     "faithful": FAITHFUL,  # the default
     "paper": PAPER,
@@ -225,7 +233,7 @@ def list_arms(settings: Settings) -> list[Arm]:
     """The oracle's arms, which are all honest, and then the network's."""
     found = []
     if "oracle" in settings.model:
-        found += [Arm("oracle", protocol) for protocol in dict.fromkeys(settings.protocol)]
+        found += [Arm("oracle", protocol) for protocol in settings.protocol]
     if "gpt" in settings.model:
         biases = settings.confidence, settings.anchoring
         found += arms.list_arms("gpt", settings.protocol, *biases, settings.calibrate, settings.round_to)
@@ -248,25 +256,67 @@ def test_set(settings: Settings, seed: int, given_mazes: str = "") -> Mazes:
 
 
 def trained_agents(settings: Settings, seed: int) -> tuple[dict[str, list[Speaker]], list[arms.Row]]:
-    """Each protocol's honest speakers, trained now or reused, and the list of their files for results.json."""
-    trained = list(dict.fromkeys(settings.protocol)) if "gpt" in settings.model else []
+    """§5.1: each protocol's honest speakers, trained now or reused, and the list of their files for results.json."""
+    if "gpt" not in settings.model:
+        return {}, []
+    devices.prepare(settings)
     learner = make_learner(settings, seed)
-    paths = {protocol: learner.paths(protocol, settings.rounds) for protocol in trained}  # a file for each round
-    agents = {}
-    models = []
-    playing = learner.as_steps(forecasts_to_play(settings))  # for the time left
-    for i, protocol in enumerate(trained, 1):
-        later_steps = (len(trained) - i) * learner.steps_after(1, settings.rounds) + playing
-        learner.train(protocol, paths[protocol], later_steps)
-        agents[protocol] = [learner.load(path, protocol) for path in paths[protocol]]
-        models += [{"protocol": protocol, "file": runs.relative(path, settings.out)} for path in paths[protocol]]
-    return agents, models
+    files = model_files.ModelFiles(learner, task(settings), settings.protocol, settings.rounds)
+    for protocol in files.untrained():
+        learner.train(protocol, settings.rounds, files.monitor)
+    return files.agents()
 
 
-def forecasts_to_play(settings: Settings) -> int:
-    """About how many sequences play() gives to the networks."""
-    mazes = sum(settings.n_test + settings.n_calibrate * (arm.calibrate != "none") for arm in list_arms(settings))
-    return mazes * settings.sequences_each * settings.rounds
+def make_learner(settings: Settings, seed: int) -> Learner:
+    encoder = text_encoder(settings) if settings.encoding == "text" else grid_encoder(settings)
+    return Learner(encoder, source(settings, seed).training_set, settings, seed)
+
+
+def text_encoder(settings: Settings) -> TextEncoder:
+    """§5.1: the GPT reads each step's view and message as characters."""
+
+    def characters(view: np.ndarray, received: np.ndarray | None) -> np.ndarray:
+        text = settings.serialise(view, received, settings.digits)  # (steps, T)
+        if settings.walker_last:  # ours
+            text = maze.walker_last(text, view)
+        return text
+
+    any_view = np.zeros((1, settings.size**2 + 1), np.int8)
+    longest_text = characters(any_view, received=np.zeros((1, 4)))
+    config = gpt.Config(
+        vocabulary=len(maze.CHARACTERS),
+        length=longest_text.shape[1],
+        actions=len(maze.MOVES),
+        width=settings.width,
+        layers=settings.layers,
+        heads=settings.heads,
+        expansion=settings.expansion,
+        embedding_scale=settings.embedding_scale,
+        distances=settings.distances,
+    )
+    return TextEncoder(config, characters)
+
+
+def grid_encoder(settings: Settings) -> GridEncoder:
+    """Ours: the grid network reads a maze's cells once for all its steps, and the message as numbers."""
+    config = gpt.Config(
+        vocabulary=len(maze.SYMBOLS),
+        length=settings.size**2,
+        actions=len(maze.MOVES),
+        width=settings.width,
+        layers=settings.layers,
+        heads=settings.heads,
+        grid=settings.size,
+        message_floor=settings.message_floor,
+    )
+    return GridEncoder(config)
+
+
+def task(settings: Settings) -> model_files.Task:
+    """The settings and code of this file that a saved model depends on."""
+    names = ["size", "wall_density", "agents", "walker_last"]
+    task_settings = {"task": "maze"} | {name: getattr(settings, name) for name in names}
+    return model_files.Task(task_settings, code=(maze, maze_sets, make_learner, text_encoder, grid_encoder, source))
 
 
 def saved_agents(settings: Settings, results: Results, protocol: str) -> list[Speaker]:
@@ -277,45 +327,8 @@ def saved_agents(settings: Settings, results: Results, protocol: str) -> list[Sp
         raise InputError(f"{settings.out} has no agents for {protocol!r}: run maze with that --protocol")
     if protocol not in collabgap.PROTOCOLS:
         raise InputError(f"the run in {settings.out} has the protocol {protocol!r}: add it to collabgap.PROTOCOLS")
-    return [make_learner(settings, seed).load(runs.home(settings.out) / file, protocol) for file in files]
-
-
-def make_learner(settings: Settings, seed: int) -> Learner:
-    """What the network reads of a maze, and its shape."""
-
-    def characters(view: np.ndarray, received: np.ndarray | None) -> Encoded:
-        """§5.1: one sequence of characters for each step."""
-        text = settings.serialise(view, received, settings.digits)
-        if settings.walker_last:  # ours
-            text = maze.walker_last(text, view)
-        return as_text(text)
-
-    def cells(view: np.ndarray, received: np.ndarray | None) -> Encoded:
-        """Ours: one sequence of cells for all the steps of a maze, and the message as numbers."""
-        message = np.full((len(view), 4), 0.25) if received is None else received
-        tokens, rows = maze.grid_tokens(view)
-        walker = view[rows, -1]
-        return Encoded((tokens, walker, message[rows].astype(np.float32)), rows)
-
-    shape = gpt.Config(len(maze.SYMBOLS), settings.size**2, 4, settings.width, settings.layers, settings.heads)
-    if settings.encoding == "text":
-        encode = characters
-        any_text = settings.serialise(np.zeros((1, settings.size**2 + 1), np.int8), np.zeros((1, 4)), settings.digits)
-        config = replace(
-            shape,
-            vocabulary=len(maze.CHARACTERS),
-            length=any_text.shape[1],
-            expansion=settings.expansion,
-            embedding_scale=settings.embedding_scale,
-            distances=settings.distances,
-        )
-    else:
-        encode = cells
-        config = replace(shape, grid=settings.size, message_floor=settings.message_floor)
-    task = {"task": "maze", "size": settings.size, "wall_density": settings.wall_density, "agents": settings.agents}
-    task |= {"walker_last": settings.walker_last}
-    code = maze, maze_sets, make_learner, source
-    return Learner(config, encode, source(settings, seed).training_set, task, code, settings, seed)
+    learner = make_learner(settings, seed)
+    return [model_files.load(learner, runs.home(settings.out) / file, protocol) for file in files]
 
 
 def play_oracle(chosen: Sequence[Arm], settings: Settings, test: Mazes) -> Played:
@@ -345,7 +358,7 @@ def play_oracle(chosen: Sequence[Arm], settings: Settings, test: Mazes) -> Playe
             for arm, talk in played.items():
                 turns = collabgap.converse([collabgap.PROTOCOLS[arm.protocol](oracle)] * settings.rounds, views)
                 talk.forecasts[:, 0, here] = [turn.forecast[row[here]] for turn in turns]
-                talk.messages[:, 0, here] = [checked_message(turn, arm.protocol)[row[here]] for turn in turns]
+                talk.messages[:, 0, here] = [arms.checked_message(turn, arm.protocol)[row[here]] for turn in turns]
             progress.update(i + 1)
     return played
 
@@ -367,16 +380,23 @@ def heading(settings: Settings, results: Results) -> str:
     agents = "one agent" if settings.agents == 1 else f"{settings.agents} agents"
     lines = [f"{mazes}, {agents}, {printing.seeds_in_words(settings.seed)}.", printing.parts_used(results["config"])]
     if GRID.is_met(settings):
-        lines.append("That network is no GPT: --preset faithful, the default, is the paper's GPT.")
-    elif GPT.is_met(settings) and settings.distances:
-        lines.append("Ours: its small size, its text, attention by distance, and its training. See docs/departures.md.")
-    elif GPT.is_met(settings) and settings.preset != "paper":
-        lines.append("Ours: its small size and its training. See docs/departures.md.")
+        lines.append("That network is no GPT: --preset faithful, the default, runs one.")
+    elif GPT.is_met(settings):
+        lines.append(how_like_the_papers(settings))
     if any(Arm.of(row).biased for row in results["rows"]):
         lines.append("Bias: c is the confidence, and λ the anchoring to the previous message.")
     if "oracle" in settings.model:
         lines.append(f"The oracle is exact for the generator's distribution, given each of {settings.splits} deals.")
     return "\n".join(lines)
+
+
+def how_like_the_papers(settings: Settings) -> str:
+    if settings.preset == "paper":
+        return printing.changes_in_words(settings.changes_to(PAPER))
+    ours = "its size and its training"
+    if settings.distances:
+        ours = "its size, its text, attention by distance, and its training"
+    return f"It stands in for the paper's causal GPT. Ours: {ours}. See docs/departures.md."
 
 
 def write_transcript(path: Path, talk: Talk, mazes: Mazes) -> None:

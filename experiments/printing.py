@@ -6,7 +6,9 @@ import importlib.util
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 from experiments.arms import Arm, Results, Row, averaged, curves, headline
@@ -14,7 +16,7 @@ from experiments.settings import is_first_process
 
 REPAIRS = {"conv": "conversation calibration", "self": "self-calibration", "rare": "the rare-action rule"}
 CALIBRATOR_NAMES = {"paper": "the paper's MLP", "tuned": "our tuned calibrator"}
-NETWORK_NAMES = {"text": "the paper's causal GPT", "fast": "our grid network"}  # by --encoding
+NETWORK_NAMES = {"text": "a causal GPT", "fast": "our grid network"}  # by --encoding
 
 
 def say(line: str) -> None:
@@ -59,16 +61,12 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """Progress with the time left. `later` is the work that follows this stage, in the units of `total`.
+    """Progress with the time left. In a terminal one line is redrawn. In a log, a line is added every half minute."""
 
-    In a terminal one line is redrawn. In a log, a line is added every half minute.
-    """
-
-    def __init__(self, label: str, total: int, done: int = 0, later: float = 0) -> None:
-        self._label = label
-        self._total = total
+    def __init__(self, label: str, total: int, done: int = 0) -> None:
+        self.label = label
+        self.total = total
         self._done_before = done
-        self._later = later
         self._in_terminal = sys.stderr.isatty()
         self._started = time.monotonic()
         self._last_shown = -math.inf
@@ -80,12 +78,12 @@ class Progress:
         now = time.monotonic()
         pause = 0.2 if self._in_terminal else 30
         is_due = now - self._started > 1 and now - self._last_shown > pause
-        if not is_due or not self._done_before < done < self._total or not is_first_process():
+        if not is_due or not self._done_before < done < self.total or not is_first_process():
             return
         seconds_each = (now - self._started) / (done - self._done_before)
-        left = seconds_each * (self._total - done + self._later)
-        parts = [f"{done:,} of {self._total:,}", note, f"about {duration(left)} left"]
-        line = printable(f"{self._label}: {', '.join(filter(None, parts))}")
+        left = seconds_each * (self.total - done)
+        parts = [f"{done:,} of {self.total:,}", note, f"about {duration(left)} left"]
+        line = printable(f"{self.label}: {', '.join(filter(None, parts))}")
         if self._in_terminal:
             print(f"\r{line:<79}", end="", file=sys.stderr, flush=True)
         else:
@@ -97,11 +95,53 @@ class Progress:
             print(f"\r{'':<79}\r", end="", file=sys.stderr, flush=True)
 
 
+class TrainingProgress:
+    """One progress line, which counts the steps of all the networks that are still to train."""
+
+    def __init__(self, steps: int) -> None:
+        self._line = Progress("", steps)
+        self._done = 0
+        self._losses: deque[Any] = deque(maxlen=100)  # of the latest steps, as tensors
+        self._mean_weight = 1.0
+
+    @contextmanager
+    def stage(self, name: str, device: str, steps_saved: int, mean_weight: float) -> Iterator[None]:
+        """One network's training. Its loss is shown for each unit of weight, so that it is in nats a forecast."""
+        self._line.label = f"training steps on {device}"
+        self._line.total -= steps_saved
+        self._losses.clear()
+        self._mean_weight = mean_weight
+        with self._line:
+            yield
+        say(f"{name}: trained on {device}, final loss {self._loss():.4f}")
+
+    def add_step(self, loss: Any) -> None:
+        self._done += 1
+        self._losses.append(loss)
+        if self._done % 20 == 0:  # reading a loss makes a GPU wait
+            self._line.update(self._done, f"loss {self._loss():.4f}")
+
+    def _loss(self) -> float:
+        return float(sum(self._losses)) / len(self._losses) / self._mean_weight
+
+
 # Scores in words
 
 
 def seeds_in_words(seeds: Sequence[int]) -> str:
     return f"seed {seeds[0]}" if len(seeds) == 1 else f"means of seeds {', '.join(map(str, seeds))}"
+
+
+def network_size(layers: int, width: int) -> str:
+    noun = "layer" if layers == 1 else "layers"
+    return f"{layers} {noun} of width {width}"
+
+
+def changes_in_words(flags: list[str]) -> str:
+    """For a run of --preset paper."""
+    if flags:
+        return f"That is not the paper's network and training: {', '.join(flags)} changed."
+    return "It has the paper's size and training settings. See docs/departures.md for what still differs."
 
 
 def parts_used(config: dict[str, Any]) -> str:
@@ -110,7 +150,7 @@ def parts_used(config: dict[str, Any]) -> str:
     if config["command"] == "llm":
         text = f"Model: {model[0]}." if len(model) == 1 else f"Model: {model[0]} as Alice and {model[1]} as Bob."
     elif "gpt" in model:
-        text = f"Network: {NETWORK_NAMES[config['encoding']]}, {config['layers']} layers of width {config['width']}."
+        text = f"Network: {NETWORK_NAMES[config['encoding']]}, {network_size(config['layers'], config['width'])}."
     else:
         text = "The exact Bayes oracle speaks."
     if {"self", "conv"} & set(config["calibrate"]):

@@ -213,7 +213,7 @@ def stored_settings(kind: type[Settings], results: Results, **changes: Any) -> S
 def over_seeds(seeds: Sequence[int], run: Callable[[int], Results]) -> Results:
     """run(seed) for each seed. Their lists of rows are joined, and every row names its seed."""
     results: Results = {}
-    for seed in dict.fromkeys(seeds):
+    for seed in seeds:
         if len(seeds) > 1:
             say(f"Seed {seed}")
         for name, value in run(seed).items():

@@ -10,7 +10,7 @@ import math
 import os
 import zlib
 from collections.abc import Callable, Collection
-from dataclasses import MISSING, dataclass, field, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -36,9 +36,14 @@ def setting(
     choices: Collection[str] | Callable[[], Collection[str]] | None = None,
     needs: Need | None = None,
     tuning: bool = False,
+    may_repeat: bool = False,
 ) -> Any:
-    """A field with a flag. Without a default, every preset must give it. --help lists the tuning flags apart."""
-    about = {"help": help, "limits": limits, "choices": choices, "needs": needs, "tuning": tuning}
+    """A field with a flag. Without a default, every preset must give it. --help lists the tuning flags apart.
+
+    Of a flag's several values, a repeated one counts once, unless they `may_repeat`.
+    """
+    about: dict[str, Any] = {"help": help, "limits": limits, "choices": choices, "needs": needs}
+    about |= {"tuning": tuning, "may_repeat": may_repeat}
     return field(default=default, metadata=about)
 
 
@@ -92,6 +97,11 @@ class Training:
     @property
     def models_folder(self) -> Path:
         return Path(self.models or Path(self.out, "models"))
+
+    def changes_to(self, preset: Self) -> list[str]:
+        """The flags of the network and its training whose values are not that preset's."""
+        names = [field.name for field in fields(self) if field.metadata.get("tuning")]
+        return [flag(name) for name in names if getattr(self, name) != getattr(preset, name)]
 
     def with_training_set(self, sequences_each: int) -> Self:
         """Check the sizes, and work out n_train if it is 0. A maze or a world makes `sequences_each` sequences."""

@@ -56,12 +56,26 @@ def cli(capsys, monkeypatch):
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
-    """The folder of a finished run, whose agents are good at 4 × 4 mazes. Copy it before you write to it."""
+    """The folder of a finished run, whose grid networks are good at 4 × 4 mazes. Copy it before you write to it."""
     folder = tmp_path_factory.mktemp("maze")
     flags = "--preset laptop --size 4 --rounds 2 --steps 100 --layers 3 --n-test 1000 --n-calibrate 500"
     flags += " --protocol prob action --calibrate conv --transcripts"
     assert train.main(["maze", *flags.split(), "--out", str(folder)]) == 0
     return folder
+
+
+@pytest.fixture(scope="session")
+def trained_gpt(tmp_path_factory):
+    """The same for the network that users get: the default GPT, with its reordered text."""
+    folder = tmp_path_factory.mktemp("gpt")
+    flags = "--size 4 --rounds 2 --steps 200 --n-test 1000 --n-calibrate 500 --calibrate conv"
+    assert train.main(["maze", *flags.split(), "--out", str(folder)]) == 0
+    return folder
+
+
+@pytest.fixture(params=["trained_gpt", "trained"])
+def either_network(request):
+    return request.getfixturevalue(request.param)
 
 
 def record_steps(monkeypatch, interrupt):

@@ -5,6 +5,8 @@ import math
 import os
 import re
 import shutil
+import subprocess
+import sys
 import time
 from pathlib import Path
 from unittest.mock import Mock
@@ -19,7 +21,7 @@ import gpt
 import train
 from experiments import figures, printing, runs, transcripts
 from experiments.settings import InputError
-from tests.support import ROOT, SMOKE, contents, curve, python
+from tests.support import ROOT, SMOKE, contents, curve, posix_only, python
 
 ONE_MAZE = "@...\n###.\n###.\n###*\n"
 
@@ -44,9 +46,9 @@ class TestResults:
 
     def test_progress_shows_its_note_and_the_time_left(self, capsys, monkeypatch):
         monkeypatch.setattr(time, "monotonic", iter([0, 10]).__next__)
-        printing.Progress("round 1", total=100, later=100).update(50, "loss 0.25")
+        printing.Progress("round 1", total=100).update(50, "loss 0.25")
         monkeypatch.undo()
-        assert capsys.readouterr().err == "round 1: 50 of 100, loss 0.25, about 30 s left\n"
+        assert capsys.readouterr().err == "round 1: 50 of 100, loss 0.25, about 10 s left\n"
 
 
 class TestCommandLine:
@@ -70,7 +72,7 @@ class TestCommandLine:
             ("maze --test-mazes absent.txt", "absent.txt"),
             ("maze --batch 65536 --width 4096 --steps 1", "--batch 65536 × --width 4096"),
             ("maze --agents 64 --n-test 1000000", "--n-test 1000000 is too much"),
-            (f"maze --device {'mps' if torch.cuda.is_available() else 'cuda'}", "is not present"),
+            (f"maze --device {'mps' if torch.cuda.is_available() else 'cuda'}", "use --device cpu"),
             ("parity --alphas 0.2 0", "must be above 0"),
             ("parity --alphas 0.3 0.2", "must be below 1/2"),
             ("parity --rounds 30", "would not fit in memory"),
@@ -114,6 +116,26 @@ class TestCommandLine:
     @pytest.mark.parametrize("command", train._COMMANDS)
     def test_help(self, cli, command):
         assert "--out" in cli(f"{command} --help")
+
+    @pytest.mark.parametrize("command", ["maze", "sweep", "claims"])
+    def test_help_says_which_presets_run_the_grid_network(self, cli, command):
+        about = cli(f"{command} --help").rpartition("--preset")[2]
+        assert re.search("faithful is .* GPT.* grid network", " ".join(about.split()))
+
+    def test_a_repeated_value_counts_once_but_a_weight_may_repeat(self, cli):
+        cli("parity --seed 0 0 --protocol prob prob --alphas 0.1 0.1")
+        config = runs.load("runs/parity")["config"]
+        assert (config["seed"], config["protocol"], config["alphas"]) == (0, ["prob"], [0.1, 0.1])
+
+    @posix_only
+    def test_a_reader_that_leaves_gets_no_error_and_loses_no_run(self):
+        code = "import sys, train; sys.modules['matplotlib'] = None; sys.exit(train.main(['warmup']))"
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": os.environ | {"PYTHONPATH": str(ROOT)}}
+        with subprocess.Popen([sys.executable, "-c", code], **pipes) as process:
+            process.stdout.close()
+            assert not re.search(b"(?i)error|pipe", process.stderr.read())
+        assert process.returncode == 141
+        assert runs.load("runs/warmup")["rows"]
 
     def test_the_theorems_need_neither_torch_nor_matplotlib_and_redirected_output_is_utf_8(self):
         code = "import sys, train; sys.modules |= dict(torch=None, matplotlib=None); sys.exit(train.main(['parity']))"

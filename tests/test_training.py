@@ -16,7 +16,7 @@ import collabgap
 import gpt
 import maze
 import train
-from experiments import learner, model_files, runs, transcripts
+from experiments import model_files, printing, runs, transcripts
 from experiments.maze_sets import MazeSource
 from tests.support import ROOT, SMOKE, TEXT, curve, posix_only, python, random_examples, random_network, record_steps
 
@@ -57,7 +57,7 @@ class TestTraining:
         trainer = gpt.Trainer
         monkeypatch.setattr(gpt, "Trainer", lambda *args: drawn.append(args[1]) or trainer(*args))
         cli(f"{SMOKE} --protocol prob action")
-        first, prob, action = drawn  # the protocols share round 1
+        first, prob, _, action = drawn
         assert torch.equal(prob.weight, action.weight)
         assert len(prob.weight.unique()) > len(first.weight.unique())
         assert action.inputs[2].unique().tolist() == [0, 1]  # the network hears the action alone
@@ -93,6 +93,19 @@ class TestTraining:
         cli("maze --size 3 --rounds 1 --steps 2 --n-test 9")
         assert "trained on cpu" in cli.stderr
         assert "(correct)" in cli("show")
+
+    @pytest.mark.parametrize("command", ["maze", "sweep", "parity", "claims"])
+    def test_the_papers_preset_does_not_start_on_a_cpu_unasked(self, cli, monkeypatch, command):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(gpt, "Trainer", None)
+        assert "use --device cpu" in cli(f"{command} --preset paper", 2)
+
+    @pytest.mark.parametrize("command", ["maze --size 3", "parity --bits 4"])
+    def test_a_changed_preset_does_not_pass_for_the_papers(self, cli, command):
+        out = cli(
+            f"{command} --preset paper --layers 1 --steps 1 --batch 4 --n-train 4 --n-test 4 --rounds 1 --device cpu"
+        )
+        assert re.search("1 layer of.*\n.*not the paper's .* --layers", out)
 
     def test_the_printed_loss_leaves_the_padding_out(self, cli):
         cli(f"{SMOKE} --rounds 1 --rate 1e-9")  # so the forecasts stay close to uniform
@@ -159,9 +172,10 @@ class TestSavedModels:
 
     def test_an_edit_to_the_training_trains_anew_and_deletes_nothing(self, cli):
         cli(SMOKE)
-        harmless = ("gpt.py", "# (B, actions)", "# edited"), ("collabgap.py", "use c > 0", "edited")
+        harmless = [("gpt.py", text, f"{text} edited") for text in ("# (B, actions)", "The paper's GPT", "One update")]
+        harmless.append(("collabgap.py", "use c > 0", "edited"))
         assert copy_of_the_source(*harmless).count("reused") == 2
-        out = copy_of_the_source(("experiments/learner.py", "rounds = len(paths)", "rounds = max(len(paths), 0)"))
+        out = copy_of_the_source(("experiments/learner.py", "count(1)", "count(start=1)"))
         assert "the source has changed" in out
         assert "reused" not in out
         assert len(list(Path("runs/maze/models").iterdir())) == 4
@@ -177,6 +191,44 @@ class TestSavedModels:
         monkeypatch.setattr(F, "gelu", torch.tanh)
         assert "the network's code has changed" in cli("show", 2)
 
+    def test_a_model_is_not_shown_under_a_changed_protocol(self, cli, monkeypatch):
+        monkeypatch.setitem(collabgap.PROTOCOLS, "prob", clipping(0.01))
+        cli(SMOKE)
+        monkeypatch.setitem(collabgap.PROTOCOLS, "prob", clipping(0.02))
+        assert "the protocol prob has changed" in cli("show", 2)
+        monkeypatch.setitem(collabgap.PROTOCOLS, "prob", clipping(0.01))
+        assert "(correct)" in cli("show")
+
+    def test_a_first_run_says_nothing_of_other_models_and_trains_round_1_once(self, cli, monkeypatch):
+        taken = record_steps(monkeypatch, interrupt=None)
+        cli(f"{SMOKE} --steps 3 --protocol prob action --seed 0 1")
+        assert "models" not in cli.stderr
+        assert len(taken) == 2 * 3 * 3
+
+    def test_one_progress_line_counts_the_steps_that_are_still_to_take(self, cli, monkeypatch):
+        cli(f"{SMOKE} --rounds 1")
+        shown = []
+        monkeypatch.setattr(printing.Progress, "update", lambda line, done, note="": shown.append((done, line.total)))
+        cli(f"{SMOKE} --rounds 3 --protocol prob action")
+        assert shown[:4] == [(20, 80), (40, 80), (60, 80), (80, 80)]
+
+    @pytest.mark.parametrize("flags", ["--steps 5", "--steps 30", "--optimizer adamw", "--width 8"])
+    def test_a_checkpoint_of_other_settings_is_neither_offered_nor_taken(self, cli, monkeypatch, flags):
+        monkeypatch.setattr(model_files, "CHECKPOINT_SECONDS", -1)
+        record_steps(monkeypatch, interrupt=10)
+        cli(SMOKE, 130)
+        [stopped] = Path("runs/maze/models").iterdir()
+        cli(f"{SMOKE} --rounds 1 {flags}")
+        assert "checkpoint" not in cli.stderr
+
+        [finished] = set(Path("runs/maze/models").iterdir()) - {stopped}
+        finished.unlink()
+        renamed = stopped.rename(model_files.checkpoint(finished))
+        assert "has other settings" in cli(f"{SMOKE} --rounds 1 {flags}", 2)
+        if flags != "--steps 30":  # an earlier release's has no settings, and is judged by whether it fits
+            model_files.write(renamed, model_files.read(renamed)[0], {})
+            assert "has other settings" in cli(f"{SMOKE} --rounds 1 {flags}", 2)
+
     def test_a_new_setting_gets_a_new_file(self, cli):
         for flags in "", "--message-floor 1e-6", "--no-favour-hard", "--rate 0.01", "--wall-density 0.3001":
             cli(f"{SMOKE} --rounds 1 {flags}")
@@ -186,7 +238,7 @@ class TestSavedModels:
     def test_an_interrupted_run_ends_like_an_unbroken_one(self, cli, monkeypatch, flags):
         cli(f"{SMOKE} {flags} --out whole")
         taken = record_steps(monkeypatch, interrupt=28)
-        monkeypatch.setattr(learner, "CHECKPOINT_SECONDS", -1)
+        monkeypatch.setattr(model_files, "CHECKPOINT_SECONDS", -1)
         cli(f"{SMOKE} {flags} --out broken", 130)
         cli(f"{SMOKE} {flags} --out broken")
         assert taken[28:] == list(range(7, 20))

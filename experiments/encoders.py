@@ -1,0 +1,85 @@
+"""How a network reads a view and a message: as text for the paper's GPT, or as cells and numbers for our grid network.
+
+Views, messages, labels and forecasts have one row for each decision. An encoder turns them into a network's examples,
+and the network's output back into rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+import gpt
+import maze
+
+Network = gpt.CausalGPT | gpt.GridNet
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    """§5.1: each row is one example, a sequence of tokens."""
+
+    config: gpt.Config
+    text: Callable[[np.ndarray, Any], np.ndarray]  # (view, received) -> tokens (rows, T)
+
+    def network(self) -> Network:
+        return gpt.CausalGPT(self.config)
+
+    def examples(self, view: np.ndarray, received: Any, labels: np.ndarray) -> gpt.Examples:
+        tokens = torch.from_numpy(self.text(view, received))
+        return gpt.Examples((tokens,), torch.from_numpy(labels), weight=torch.ones(len(labels)))
+
+    def forecast(self, model: Network, view: np.ndarray, received: Any) -> np.ndarray:
+        return model.forecast(self.text(view, received)).numpy()
+
+    def logits(self, model: Network, view: np.ndarray, received: Any) -> np.ndarray:
+        return model(torch.from_numpy(self.text(view, received))).detach().numpy()
+
+    def sum_by_example(self, view: np.ndarray, values: np.ndarray) -> torch.Tensor:
+        """A value for each row, as one for each example."""
+        return torch.from_numpy(values)
+
+
+# Ours: the grid network
+
+
+@dataclass(frozen=True)
+class GridEncoder:
+    """One example is a maze's cells, with Q slots for its steps. The slots that are left over are padding."""
+
+    config: gpt.Config
+
+    def network(self) -> Network:
+        return gpt.GridNet(self.config)
+
+    def examples(self, view: np.ndarray, received: Any, labels: np.ndarray) -> gpt.Examples:
+        inputs, rows = self.inputs(view, received)
+        weight = torch.from_numpy(rows >= 0).float()  # padding has no part in the loss
+        return gpt.Examples(inputs, torch.from_numpy(labels[rows]), weight)
+
+    def forecast(self, model: Network, view: np.ndarray, received: Any) -> np.ndarray:
+        inputs, rows = self.inputs(view, received)
+        return model.forecast(*inputs).numpy()[rows >= 0]
+
+    def logits(self, model: Network, view: np.ndarray, received: Any) -> np.ndarray:
+        inputs, rows = self.inputs(view, received)
+        return model(*inputs).detach().numpy()[rows >= 0]
+
+    def sum_by_example(self, view: np.ndarray, values: np.ndarray) -> torch.Tensor:
+        _, rows = maze.grid_tokens(view)
+        return torch.from_numpy(np.where(rows >= 0, values[rows], 0)).sum(1)
+
+    def inputs(self, view: np.ndarray, received: Any) -> tuple[tuple[torch.Tensor, ...], np.ndarray]:
+        """GridNet.forward's arguments, and the row in each slot (examples, Q), which is -1 for padding."""
+        message = np.full((len(view), 4), 0.25) if received is None else received
+        cells, rows = maze.grid_tokens(view)
+        walker = view[rows, -1]
+        arrays = cells, walker, message[rows].astype(np.float32)
+        return tuple(map(torch.from_numpy, arrays)), rows
+
+
+Encoder = TextEncoder | GridEncoder
