@@ -163,8 +163,8 @@ def train_rounds(fit: Callable[[Any, Any], Speaker], views: Sequence[Any], round
 
     fit(view, received) holds the labels of these views, and returns that round's speaker, with a model of its own.
 
-    Each speaker's messages are about the very rows that it was trained on. That is right for a model that sees each
-    row about once, as our GPTs do. It is wrong for one that can remember its rows, such as a random forest: its
+    Each speaker's messages are about the very rows that it was trained on. That is right for a model that does not
+    memorise its rows, such as a small GPT on many of them. It is wrong for one that does, such as a random forest: its
     messages are then too good, and the next round learns to trust them blindly. Use cross_fit_rounds for those.
     """
     speakers: list[Speaker] = []

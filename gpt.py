@@ -200,7 +200,7 @@ class Trainer:
         self.model = getattr(model, "module", model)  # the network itself, if DistributedDataParallel wraps it
         self.plan = plan
         self.done = 0
-        self._forward = model
+        self._forward = model  # with that wrapper
         device = self.model.place.device
         self._data = [x.to(device) for x in (*examples.inputs, examples.target, examples.weight)]
         if len({len(x) for x in self._data}) > 1:
@@ -216,7 +216,6 @@ class Trainer:
 
     def step(self) -> Tensor:
         """One update. It returns the loss on the device, since reading it would make the host wait for a GPU."""
-        plan = self.plan
         rows = self._batches[self.done]
         *inputs, target, weight = (x.index_select(0, rows) for x in self._data)
         with _mixed_precision(rows.device):
@@ -224,24 +223,29 @@ class Trainer:
         losses = _cross_entropy(logits, target)  # (B,)
         if weight.shape != losses.shape:  # the two would broadcast
             raise ValueError(f"a batch's weights have shape {tuple(weight.shape)}: give one for each forecast")
-        loss = (weight * losses).mean() * self._slice_weight
+        loss = (weight * losses).mean() * self._slice_weight  # which is 1 in a single process
 
         self.model.zero_grad()
         loss.backward()
+        self._update()
+        self.done += 1
+        if self.done == self.plan.steps and not all(x.isfinite().all() for x in (loss, *self.model.parameters())):
+            raise ValueError(f"training diverged at the rate {self.plan.rate:g}: lower it, or check the examples")
+        return loss.detach()
+
+    def _update(self) -> None:
+        """Clip the gradient, decay the weights, and take the optimisers' step."""
+        plan = self.plan
         if plan.max_gradient:
             nn.utils.clip_grad_norm_(self.model.parameters(), plan.max_gradient)
         rate = plan.rate * plan.schedule(self.done)
-        for matrix in self._matrices:
+        for matrix in self._matrices:  # AdamW's decoupled weight decay, done here so that Muon has it too
             if plan.weight_decay and matrix.requires_grad:
                 matrix.data.mul_(1 - rate * plan.weight_decay)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = rate * group.get("factor", 1)
+                group["lr"] = rate * group.get("factor", 1)  # the factor is plan.position_rate
             optimizer.step()
-        self.done += 1
-        if self.done == plan.steps and not all(x.isfinite().all() for x in (loss, *self.model.parameters())):
-            raise ValueError(f"training diverged at the rate {plan.rate:g}: use a lower one, or check the examples")
-        return loss.detach()
 
     # Ours: checkpoints. A restored trainer goes on exactly as the first one would have.
 

@@ -514,8 +514,8 @@ class TestMazeExperiment:
         p, _, y = bayes_forecasts(5000)
         encoder = encoders.TextEncoder(TEXT, text=lambda view, received: received)
         settings = replace(mazes.FAITHFUL, steps=500, batch=100, easy_chance=0.02)
-        hard = learner.HardExamples(encoder, y, settings, partners_forecast=p)
-        (message,), target, weight = hard.resample(encoder.examples(p, p, y), view=p)
+        oversample = learner.Learner(encoder, None, settings, seed=0).oversample_hard
+        (message,), target, weight = oversample(encoder.examples(p, p, y), view=p, labels=y, partners_forecast=p)
         right = (message.argmax(1) == target).float()
         accuracy = (p.argmax(1) == y).mean()
         assert (right * weight).mean().item() == pytest.approx(accuracy, abs=0.003)

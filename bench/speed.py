@@ -17,7 +17,6 @@ import collabgap
 import gpt
 import maze
 from experiments import mazes
-from experiments.learner import HardExamples
 
 SEEDS = (100, 101)
 WITHOUT: dict[str, dict[str, Any]] = {
@@ -42,7 +41,8 @@ def measure(seed: int) -> Iterator[tuple[float, float]]:
     for changes in WITHOUT.values():
         learner = mazes.make_learner(replace(settings, **changes), seed)
         examples = learner.encoder.examples(views[1], message, labels)
-        examples = HardExamples(learner.encoder, labels, learner.settings, forecast).resample(examples, views[1])
+        if learner.settings.favour_hard:
+            examples = learner.oversample_hard(examples, views[1], labels, forecast)
         trainer = gpt.Trainer(learner.fresh_model(2), examples, learner.plan(2))
         while trainer.done < settings.steps:
             trainer.step()

@@ -310,8 +310,8 @@ def trained_agents(settings: Settings, seed: int) -> tuple[dict[str, list[Speake
         learner, model_files.Task(task, code=(parity, gpt_learner)), settings.protocol, settings.rounds
     )
     for protocol in files.untrained():
-        learner.train(protocol, settings.rounds, files.monitor)
-    return files.agents()
+        learner.train(protocol, settings.rounds, files.resume_and_save)  # it saves each round's network
+    return files.load_agents()
 
 
 def gpt_learner(settings: Settings, seed: int) -> Any:

@@ -10,7 +10,6 @@ Learner.train hands its fit() to collabgap.train_rounds, and fit() repeats gpt.T
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -26,8 +25,8 @@ from experiments import devices
 from experiments.encoders import Encoder, Network
 from experiments.settings import Training, stream
 
-# Whatever goes on around a round's training: see ModelFiles.monitor. It gives a function to call after each step.
-Monitor = Callable[[str, int, gpt.Trainer, gpt.Examples], AbstractContextManager[Callable[[torch.Tensor], None]]]
+# ModelFiles.resume_and_save, which stands around a round's training. It gives a function to call after each step.
+Saving = Callable[[str, int, gpt.Trainer, gpt.Examples], AbstractContextManager[Callable[[torch.Tensor], None]]]
 
 
 @dataclass(frozen=True)
@@ -37,26 +36,25 @@ class Learner:
     settings: Training
     seed: int
 
-    def train(self, protocol: str, rounds: int, monitor: Monitor) -> list[Speaker]:
+    def train(self, protocol: str, rounds: int, resume_and_save: Saving) -> list[Speaker]:
         """§5.1: a speaker for each round, all from one training set."""
         views, labels = self.draw(self.settings.n_train)
-        round_numbers = itertools.count(1)
-        hard = HardExamples(self.encoder, labels, self.settings)  # ours
+        forecasts: list[np.ndarray] = []  # each finished round's, about the training set
 
         def fit(view: np.ndarray, received: Any) -> Speaker:
-            k = next(round_numbers)
-            model = self.fresh_model(k)  # so a gain can come only through the message
+            """train_rounds calls this once a round, and then asks its speaker for the next round's messages."""
+            k = len(forecasts) + 1
+            model = self.fresh_model(k)  # so that it learns of the partner's view only through the message
             examples = self.encoder.examples(view, received, labels)
-            examples = hard.resample(examples, view)
+            if self.settings.favour_hard and k > 1:  # ours
+                examples = self.oversample_hard(examples, view, labels, forecasts[-1])
 
             trainer = gpt.Trainer(devices.on_processes(model), examples, self.plan(k))
-            with monitor(protocol, k, trainer, examples) as after_step:
+            with resume_and_save(protocol, k, trainer, examples) as after_step:  # it loads any steps taken before
                 while trainer.done < self.settings.steps:
                     loss = trainer.step()
                     after_step(loss)
-
-            speaker = self.speaker(model, protocol)
-            return hard.listening_to(speaker)
+            return recording(self.speaker(model, protocol), forecasts)
 
         return collabgap.train_rounds(fit, views, rounds)
 
@@ -92,43 +90,38 @@ class Learner:
             position_rate=settings.position_rate,
         )
 
+    # Ours, and on in the default maze preset. The paper draws its examples evenly.
 
-# Ours: --favour-hard. The paper draws its examples evenly.
+    def oversample_hard(
+        self, examples: gpt.Examples, view: np.ndarray, labels: np.ndarray, partners_forecast: np.ndarray
+    ) -> gpt.Examples:
+        """Draw all of a round's examples, more often those where the partner's forecast was wrong.
 
+        Importance weights keep the loss unbiased. If p_wrong is 0 in one example and 1 in another, their sampling
+        weights are 0.05 and 1.05: the second is drawn 21 times as often, and counts 1/21 as much.
+        The forecast only picks the examples. The network reads the message, which may be an action.
+        """
+        p_correct = partners_forecast[np.arange(len(labels)), labels].astype(np.float32)  # (rows,)
+        p_wrong = self.encoder.sum_by_example(view, 1 - p_correct).clamp(min=0)  # for a GPT, an example is one row
+        sampling_weight = p_wrong.sqrt().double() + self.settings.easy_chance
 
-@dataclass
-class HardExamples:
-    """Draws an example more often if the partner gave its correct action little probability."""
-
-    encoder: Encoder
-    labels: np.ndarray
-    settings: Training
-    partners_forecast: np.ndarray | None = None  # it only picks the examples: the network reads the message
-
-    def listening_to(self, speaker: Speaker) -> Speaker:
-        """The same speaker. Its forecast about the training set is kept, for the next round."""
-
-        def speak(view: np.ndarray, received: Any) -> Turn:
-            forecast, message = speaker(view, received)
-            self.partners_forecast = forecast
-            return Turn(forecast, message)
-
-        return speak
-
-    def resample(self, examples: gpt.Examples, view: np.ndarray) -> gpt.Examples:
-        """The examples for all of a round's steps. Importance weights keep the loss unbiased."""
-        if not self.settings.favour_hard or self.partners_forecast is None:
-            return examples
-        p_correct = self.partners_forecast[np.arange(len(view)), self.labels].astype(np.float32)  # (rows,)
-        p_wrong = self.encoder.sum_by_example(view, 1 - p_correct).clamp(min=0)  # (examples,)
-        chance = p_wrong.sqrt().double() + self.settings.easy_chance  # of being drawn, up to a factor
-
-        # Systematic sampling: lay the chances end to end, and take the examples under n evenly spaced points.
+        # Systematic sampling: lay the weights end to end, and take the examples under n evenly spaced points.
         n = self.settings.steps * self.settings.batch
-        points = (torch.arange(n).double() + 0.5) / n * chance.sum()
-        drawn = torch.searchsorted(chance.cumsum(0), points)
+        points = (torch.arange(n).double() + 0.5) / n * sampling_weight.sum()
+        drawn = torch.searchsorted(sampling_weight.cumsum(0), points)
 
-        importance = (chance.mean() / chance).float()  # (examples,)
-        weight = torch.einsum("n...,n->n...", examples.weight, importance)  # each example's, times its importance
+        importance = (sampling_weight.mean() / sampling_weight).float()  # (examples,)
+        weight = torch.einsum("n...,n->n...", examples.weight, importance)  # a product, along the first axis
         inputs = tuple(x[drawn] for x in examples.inputs)
         return gpt.Examples(inputs, examples.target[drawn], weight[drawn])
+
+
+def recording(speaker: Speaker, forecasts: list[np.ndarray]) -> Speaker:
+    """The same speaker, which also adds its forecast to the list."""
+
+    def speak(view: np.ndarray, received: Any) -> Turn:
+        forecast, message = speaker(view, received)
+        forecasts.append(forecast)
+        return Turn(forecast, message)
+
+    return speak

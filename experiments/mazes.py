@@ -1,6 +1,10 @@
 """§5.1 and Figures 4 and 5: trained agents talk about mazes, honestly, with a bias, and with the bias repaired.
 
 The settings and presets come first. The experiment is run_seed(), which calls trained_agents() and play().
+
+    arm    one way to talk. `--protocol prob --calibrate conv` plays three: honest, biased (c = 0.3, λ = 0.5), and
+           biased with conversation calibration.
+    step   one move of a maze's solution, and one row of a view. Only settings.steps counts training steps instead.
 """
 
 from __future__ import annotations
@@ -49,6 +53,8 @@ def protocols() -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Training):
+    """The command starts from FAITHFUL, below, whose values replace the defaults here."""
+
     preset: str = "faithful"
     protocol: tuple[str, ...] = setting("what a message is", ("prob",), choices=protocols)
     confidence: tuple[float, ...] = setting(
@@ -171,8 +177,8 @@ def run(settings: Settings, folder: Path) -> Results:
 def run_seed(settings: Settings, seed: int, given_mazes: str, folder: Path) -> Results:
     """Train the agents, play every arm on the test mazes, and score it."""
     test = test_set(settings, seed, given_mazes)
-    agents, models = trained_agents(settings, seed)
-    played = play(settings, seed, list_arms(settings), agents, test)
+    speakers, model_rows = trained_agents(settings, seed)
+    played = play(settings, seed, list_arms(settings), speakers, test)
     if settings.transcripts:
         for arm, talk in played.items():
             name = runs.seeded_name(f"{arm.model}-{arm.slug}", seed, settings.seed)
@@ -182,13 +188,13 @@ def run_seed(settings: Settings, seed: int, given_mazes: str, folder: Path) -> R
         "rows": arms.score(played, test),
         "differences": arms.differences(played, test, arms.repair_pairs(played)),
         "won_back": arms.won_back(played, test),
-        "models": models,
+        "models": model_rows,
     }
 
 
 def play(settings: Settings, seed: int, chosen: list[Arm], agents: dict[str, list[Speaker]], test: Mazes) -> Played:
     """Each arm's conversations about every step of the test mazes. `agents` has each protocol's honest speakers."""
-    played = play_oracle([arm for arm in chosen if arm.model == "oracle"], settings, test)  # empty by default
+    played = play_oracle([arm for arm in chosen if arm.model == "oracle"], settings, test)  # ours: none by default
     calibration = source(settings, seed).draw("calibrate", settings.n_calibrate)
     agents = {protocol: [remembering(first), *later] for protocol, (first, *later) in agents.items()}
     with printing.Progress("playing the arms", len(chosen), len(played)) as progress:
@@ -263,8 +269,8 @@ def trained_agents(settings: Settings, seed: int) -> tuple[dict[str, list[Speake
     learner = make_learner(settings, seed)
     files = model_files.ModelFiles(learner, task(settings), settings.protocol, settings.rounds)
     for protocol in files.untrained():
-        learner.train(protocol, settings.rounds, files.monitor)
-    return files.agents()
+        learner.train(protocol, settings.rounds, files.resume_and_save)  # it saves each round's network
+    return files.load_agents()
 
 
 def make_learner(settings: Settings, seed: int) -> Learner:

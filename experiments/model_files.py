@@ -1,8 +1,8 @@
 """Ours: saved models. A round that is trained once is reused, and one that was stopped goes on from its checkpoint.
 
 A model's file is roundK-HASH.npz. The first half of the hash is of the settings, and the second of the source code.
-So it is reused only by a run that would train the same network. Beside the weights, the file has a probe: what the
-network and the protocol made of a few examples. Today's code must make the same of them, or the file is refused.
+So it is reused only by a run that would train the same network. The file also stores a probe: a few inputs, with the
+logits and the messages that they gave. Loading computes these again, and refuses the file if they differ.
 """
 
 from __future__ import annotations
@@ -56,23 +56,23 @@ class ModelFiles:
         self.paths = {protocol: model_paths(learner, task, self.sample, protocol, rounds) for protocol in protocols}
         missing = {path for paths in self.paths.values() for path in paths if not path.exists()}
         self.progress = printing.TrainingProgress(len(missing) * learner.settings.steps)
+        self.say_what_is_reused()
 
     def untrained(self) -> list[str]:
-        """The protocols that lack a round. It says which files are reused, and why others are not."""
-        untrained = []
+        """The protocols that lack a round's file."""
+        return [protocol for protocol, paths in self.paths.items() if not all(path.exists() for path in paths)]
+
+    def say_what_is_reused(self) -> None:
         for protocol, paths in self.paths.items():
             for k, path in enumerate(paths, 1):
                 if path.exists():
                     printing.say(f"{protocol}, round {k} of {len(paths)}: reused {path}")
-            if not all(path.exists() for path in paths):
-                untrained.append(protocol)
-        notes = [note for protocol in untrained for note in notes_on_others(self.paths[protocol], self.learner)]
+        notes = [note for protocol in self.untrained() for note in notes_on_others(self.paths[protocol], self.learner)]
         for note in dict.fromkeys(notes):
             printing.say(note)
-        return untrained
 
     @contextmanager
-    def monitor(
+    def resume_and_save(
         self, protocol: str, k: int, trainer: gpt.Trainer, examples: gpt.Examples
     ) -> Iterator[Callable[[torch.Tensor], None]]:
         """Around a round's training: take up any saved work, write checkpoints, and at the end save the model."""
@@ -95,10 +95,10 @@ class ModelFiles:
 
         name = f"{protocol}, round {k} of {len(self.paths[protocol])}"
         device = trainer.model.place.device.type
-        with self.progress.stage(name, device, trainer.done, examples.weight.mean().item()):
+        with self.progress.stage(name, k, device, trainer.done, examples.weight.mean().item()):
             try:
                 yield after_step
-            except ValueError as diverged:
+            except ValueError as diverged:  # from Trainer.step. The checkpoint's weights may not be finite either.
                 checkpoint(path).unlink(missing_ok=True)
                 raise InputError(str(diverged)) from None
             self.save(trainer.model.state_dict(), protocol, k)
@@ -111,7 +111,7 @@ class ModelFiles:
         checkpoint(path).unlink(missing_ok=True)
         devices.wait_for_all_processes()  # the first process saves, and no other may look for the file before it has
 
-    def agents(self) -> tuple[dict[str, list[Speaker]], list[arms.Row]]:
+    def load_agents(self) -> tuple[dict[str, list[Speaker]], list[arms.Row]]:
         """Each protocol's speakers, and the list of their files for results.json."""
         speakers = {}
         rows = []
@@ -123,7 +123,7 @@ class ModelFiles:
 
 def load(learner: Learner, path: Path, protocol: str) -> Speaker:
     """A saved network as a speaker."""
-    model = learner.fresh_model(1)
+    model = learner.fresh_model(1)  # any round will do: the weights are replaced
     model.load_state_dict(checked_weights(learner, path, protocol))
     return learner.speaker(model, protocol)
 
@@ -145,7 +145,7 @@ def draw_sample(learner: Learner) -> Sample:
 
 
 def sample_messages(sample: Sample, protocol: str) -> np.ndarray:
-    """What the protocol sends of those forecasts in two rounds. This shows an edit to a helper of its own too."""
+    """What the protocol sends of those forecasts in two rounds. Unlike its source, this shows an edit to its helpers."""
     speaker = collabgap.PROTOCOLS[protocol](lambda view, received: Turn(sample.forecast, sample.forecast))
     turns = collabgap.converse([speaker] * 2, sample.views)
     return np.array([arms.checked_message(turn, protocol) for turn in turns])
@@ -198,11 +198,11 @@ def model_paths(learner: Learner, task: Task, sample: Sample, protocol: str, rou
     sampling = learner.settings.n_train, learner.settings.favour_hard, learner.settings.easy_chance
     settings = [task.settings, learner.encoder.config, learner.plan(1), sampling]
     code = [*task.code, gpt, inspect.getmodule(Learner), encoders, collabgap.train_rounds, stream]
-    sources = [source(part) for part in code]
+    sources = [source_code(part) for part in code]
     names = [f"round1-{short_hash(settings)}{short_hash(sources)}.npz"]  # it hears nothing, so all protocols share it
 
     settings.append(protocol)
-    sources.append(source(collabgap.PROTOCOLS[protocol]))
+    sources.append(source_code(collabgap.PROTOCOLS[protocol]))
     sources.append(str(sample_messages(sample, protocol).round(6).tolist()))
     names += [f"round{k}-{short_hash(settings)}{short_hash(sources)}.npz" for k in range(2, rounds + 1)]
     return [learner.settings.models_folder / name for name in names]
@@ -216,7 +216,7 @@ def settings_hash(path: Path) -> str:
     return path.name.partition("-")[2][:HALF]
 
 
-def source(code: Any) -> str:
+def source_code(code: Any) -> str:
     """The source of a module or a function, without its comments and docstrings."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))

@@ -64,7 +64,7 @@ class Progress:
     """Progress with the time left. In a terminal one line is redrawn. In a log, a line is added every half minute."""
 
     def __init__(self, label: str, total: int, done: int = 0) -> None:
-        self.label = label
+        self._label = label
         self.total = total
         self._done_before = done
         self._in_terminal = sys.stderr.isatty()
@@ -83,7 +83,7 @@ class Progress:
         seconds_each = (now - self._started) / (done - self._done_before)
         left = seconds_each * (self.total - done)
         parts = [f"{done:,} of {self.total:,}", note, f"about {duration(left)} left"]
-        line = printable(f"{self.label}: {', '.join(filter(None, parts))}")
+        line = printable(f"{self._label}: {', '.join(filter(None, parts))}")
         if self._in_terminal:
             print(f"\r{line:<79}", end="", file=sys.stderr, flush=True)
         else:
@@ -96,19 +96,23 @@ class Progress:
 
 
 class TrainingProgress:
-    """One progress line, which counts the steps of all the networks that are still to train."""
+    """One progress line, which counts the steps of all of a seed's networks that are still to train."""
 
     def __init__(self, steps: int) -> None:
         self._line = Progress("", steps)
         self._done = 0
+        self._round = 0
         self._losses: deque[Any] = deque(maxlen=100)  # of the latest steps, as tensors
         self._mean_weight = 1.0
 
     @contextmanager
-    def stage(self, name: str, device: str, steps_saved: int, mean_weight: float) -> Iterator[None]:
-        """One network's training. Its loss is shown for each unit of weight, so that it is in nats a forecast."""
-        self._line.label = f"training steps on {device}"
-        self._line.total -= steps_saved
+    def stage(self, name: str, k: int, device: str, steps_in_checkpoint: int, mean_weight: float) -> Iterator[None]:
+        """Round k's training. `mean_weight` is that of its examples."""
+        steps = self._line.total - steps_in_checkpoint
+        if self._done == 0:  # the clock starts with the first step
+            self._line = Progress(f"steps on {device}", steps)
+        self._line.total = steps
+        self._round = k
         self._losses.clear()
         self._mean_weight = mean_weight
         with self._line:
@@ -119,9 +123,10 @@ class TrainingProgress:
         self._done += 1
         self._losses.append(loss)
         if self._done % 20 == 0:  # reading a loss makes a GPU wait
-            self._line.update(self._done, f"loss {self._loss():.4f}")
+            self._line.update(self._done, f"round {self._round}, loss {self._loss():.4f}")
 
     def _loss(self) -> float:
+        """The mean of the latest steps. Dividing by the mean weight keeps padding, which has none, from lowering it."""
         return float(sum(self._losses)) / len(self._losses) / self._mean_weight
 
 

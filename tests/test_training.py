@@ -175,7 +175,7 @@ class TestSavedModels:
         harmless = [("gpt.py", text, f"{text} edited") for text in ("# (B, actions)", "The paper's GPT", "One update")]
         harmless.append(("collabgap.py", "use c > 0", "edited"))
         assert copy_of_the_source(*harmless).count("reused") == 2
-        out = copy_of_the_source(("experiments/learner.py", "count(1)", "count(start=1)"))
+        out = copy_of_the_source(("experiments/learner.py", "k > 1", "k >= 2"))
         assert "the source has changed" in out
         assert "reused" not in out
         assert len(list(Path("runs/maze/models").iterdir())) == 4
