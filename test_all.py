@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import tracemalloc
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -598,7 +599,7 @@ HONEST = Arm("oracle", "prob")
 
 def oracle_curve(alphas, arm=HONEST, **options):
     settings = replace(chained_parity.LAPTOP, alphas=tuple(alphas), rounds=len(alphas), **options)
-    return select(chained_parity.oracle_rows(settings, [arm]), "excess_loss")
+    return select(chained_parity.oracle_results(settings, [arm])["rows"], "excess_loss")
 
 
 def tail_sums(alphas):
@@ -647,7 +648,7 @@ class TestTheorems:
     @given(weights, confidences, anchorings)
     def test_the_raw_report_follows_its_closed_form(self, alphas, c, anchoring):
         settings = replace(chained_parity.LAPTOP, alphas=alphas, rounds=len(alphas))
-        rows = chained_parity.oracle_rows(settings, [Arm("oracle", "prob", c, anchoring, raw=True)])
+        rows = chained_parity.oracle_results(settings, [Arm("oracle", "prob", c, anchoring, raw=True)])["rows"]
         assert rows[0]["excess_loss"] == pytest.approx((1 - c) ** 2 * alphas[0] ** 2 + sum(a * a for a in alphas[1:]))
         for row in rows:
             assert row["theory"] is None or row["theory"] == pytest.approx(row["excess_loss"])
@@ -678,8 +679,60 @@ class TestTheorems:
         assert curve("runs/warmup", "accuracy", round=2) == pytest.approx([0.85, 1])
 
 
+def printed_tables(out):
+    """Each arm's table of worlds, as its columns by name."""
+    tables = {}
+    for block in out.split("\n\n"):
+        arm, *lines = block.splitlines()
+        if lines and lines[0].startswith("world"):
+            header, *rows = [re.split("  +", line) for line in lines if "  " in line]
+            tables[arm] = dict(zip(header, zip(*rows, strict=True), strict=True))
+    return tables
+
+
+class TestTheMessages:
+    def test_alices_action_hides_her_bit_and_her_probability_shows_it(self, cli):
+        actions, probabilities = printed_tables(cli("warmup")).values()
+        assert actions["Alice's bit"] == ("0", "0", "1", "1")
+        assert actions["1 Alice sends"] == ("a1",) * 4
+        assert probabilities["1 Alice sends"] == ("0.00", "0.00", "0.40", "0.40")  # 0.2 / (0.3 + 0.2)
+        assert probabilities["2 Bob sends"] == probabilities["p*"]
+
+    def test_actions_do_not_tell_apart_the_worlds_with_one_first_bit(self, cli):
+        out = cli("parity --alphas 0.2 0.15 0.1 --protocol prob action")
+        probabilities, actions = printed_tables(out).values()
+        assert probabilities["3 Alice sends"] == probabilities["p*"]
+        assert actions["2 Bob sends"] == actions["3 Alice sends"] == ("y=0",) * 4 + ("y=1",) * 4
+        assert re.findall(r"Worlds ([\d, ]+) have", out) == ["1, 2, 3, 4", "5, 6, 7, 8"]
+        assert "ε" not in out
+
+    @pytest.mark.parametrize("alphas, heard", [("0.075 0.2", "0.425 and 0.575"), ("0.03 0.08", "0.47 and 0.53")])
+    def test_two_worlds_send_one_report_after_different_messages(self, cli, alphas, heard):
+        out = cli(f"parity --alphas {alphas} --confidence 0.3 --anchoring 0.5 --calibrate self conv")
+        *_, by_self, by_conv = printed_tables(out).values()
+        assert by_self["2 Bob reports"][::2] == by_self["2 Bob sends"][::2] == ("0.50", "0.50")
+        assert by_conv["2 Bob sends"] == by_conv["p*"]
+        assert len(re.findall(f"Worlds 1 and 3 .* 0.50 .* {heard}", out)) == 1
+        assert re.search("(?m)^snapped: .*\nraw: ", out)
+        assert "ε" not in out
+
+    def test_no_such_pair_is_named_where_there_is_none(self, cli):
+        assert "Worlds" not in cli("parity --alphas 0.075 0.21 --confidence 0.3 --anchoring 0.5 --calibrate self conv")
+
+    def test_different_messages_are_printed_differently_and_stored_whole(self, cli):
+        [table] = printed_tables(cli("parity --alphas 0.123456789 0.000001 --protocol history --seed 0 1")).values()
+        assert len(set(table["2 Bob sends"])) == 4
+        stored = runs.load("runs/parity")["conversations"][0]
+        assert stored["messages"][0][-1] == pytest.approx(0.623456789, abs=1e-12)
+
+    def test_more_bits_print_scores_alone(self, cli):
+        assert not printed_tables(cli("parity --bits 4"))
+
+
 class TestFigure3:
     @pytest.mark.parametrize("labels", ["exact", "sampled"])
     def test_a_gpt_learns_parity_through_the_message(self, cli, labels):
-        cli(f"parity --model gpt --alphas 0.25 0.2 --steps 120 --width 16 --n-test 64 --labels {labels} --device cpu")
+        out = cli(f"parity --model gpt --alphas 0.25 0.2 --steps 120 --width 16 --n-test 64 --labels {labels}")
+        [table] = printed_tables(out).values()
+        assert np.array(table["2 Bob sends"], float) == pytest.approx(np.array(table["p*"], float), abs=0.1)
         assert curve("runs/parity", "excess_loss") == pytest.approx([0.04, 0], abs=0.003)

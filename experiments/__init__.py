@@ -12,6 +12,7 @@ Start with mazes.py. An experiment has Settings with presets, run() to get resul
                                                        runs         a run's folder and its results.json
                                                        printing     progress, tables and sentences
                                                        figures      the plots
+                                                       world_table  the messages in every world of a small task
                                                        transcripts  what a log's columns mean
                                                        log_files    a log's text, as rows of cells
                                                        migrate      opens what earlier releases stored

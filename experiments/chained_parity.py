@@ -15,7 +15,7 @@ import numpy as np
 import collabgap
 import parity
 from collabgap import Retelling, Speaker
-from experiments import arms, printing, runs
+from experiments import arms, printing, runs, world_table
 from experiments.arms import Arm, Results, Row
 from experiments.settings import (
     CALIBRATED,
@@ -47,37 +47,42 @@ class WarmUp:
         return self
 
 
-def run_warm_up(settings: WarmUp, folder: Path) -> Results:
-    return {"rows": warm_up_rows(settings.epsilon)}
-
-
-def warm_up_rows(epsilon: float) -> list[Row]:
-    views, labels, weights = parity.warm_up(epsilon)
+def run_warm_up(settings: WarmUp, folder: Path | None = None) -> Results:
+    views, labels, weights = parity.warm_up(settings.epsilon)
     oracle = collabgap.oracle(labels, weights)
-    theory = {"action": [0.75 + epsilon, 0.75 + epsilon], "prob": [0.75 + epsilon, 1.0]}  # the accuracy by round
+    worlds = {"Alice's bit": views[0], "Bob's bit": views[1], "chance": weights, "p*": labels.astype(float)}
+    alone = 0.75 + settings.epsilon
+    theory = {"action": [alone, alone], "prob": [alone, 1.0]}  # the accuracy by round
     rows = []
+    conversations = []
     for protocol in theory:
+        arm = Arm("oracle", protocol)
         turns = collabgap.converse([collabgap.PROTOCOLS[protocol](oracle)] * 2, views)
+        conversations.append(world_table.record(arm, worlds, views, turns))
         for k, turn in enumerate(turns, 1):
-            row = asdict(Arm("oracle", protocol)) | {"round": k, "theory": theory[protocol][k - 1]}
+            row = asdict(arm) | {"round": k, "theory": theory[protocol][k - 1]}
             row["messages"] = len(np.unique(turn.message, axis=0))
             for name, values in collabgap.scores(turn.forecast, labels).items():
                 row[name] = weights @ values
             rows.append(row)
-    return rows
+    return {"rows": rows, "conversations": conversations}
 
 
 def describe_warm_up(settings: WarmUp, results: Results) -> str:
     rows = results["rows"]
-    lines = [[Arm.of(r), r["round"], r["messages"], f"{r['accuracy']:.6f}", f"{r['theory']:.6f}"] for r in rows]
-    table = printing.table(["arm", "round", "distinct messages", "accuracy", "App. B"], lines)
+    cells = [[Arm.of(r), r["round"], r["messages"], f"{r['accuracy']:.4f}", f"{r['theory']:.4f}"] for r in rows]
     after_action, after_probability = [row["accuracy"] for row in rows if row["round"] == 2]
-    return (
-        "Alice and Bob hold a bit each. The second action is right only if both are 1 "
-        f"(mass 1/4 − {settings.epsilon:g}).\n\n{table}\n\n"
+    lines = [
+        "Alice and Bob hold a bit each. The correct action is a2 if both are 1, and otherwise a1.",
+        "p* is the true probability of a2. An agent sends its best action, or its own probability of a2.",
+        *world_table.describe(results["conversations"], actions=["a1", "a2"]),
+        "",
+        printing.table(["arm", "round", "distinct messages", "accuracy", "App. B"], cells),
+        "",
         f"Bob is right {after_action:.1%} of the time after Alice's action, "
-        f"and {after_probability:.1%} after her probability."
-    )
+        f"and {after_probability:.1%} after her probability.",
+    ]
+    return "\n".join(lines)
 
 
 # Chained parity (§3, §4)
@@ -173,9 +178,13 @@ PRESETS = {
 
 def run(settings: Settings, folder: Path | None = None) -> Results:
     def run_seed(seed: int) -> Results:
-        rows = oracle_rows(settings, list_arms("oracle", settings), seed) if "oracle" in settings.model else []
-        trained = gpt_results(settings, seed) if "gpt" in settings.model else {"rows": []}
-        return trained | {"rows": rows + trained["rows"]}
+        results: Results = {"rows": [], "conversations": []}
+        if "oracle" in settings.model:
+            results = oracle_results(settings, list_arms("oracle", settings), seed)
+        if "gpt" in settings.model:
+            for name, rows in gpt_results(settings, seed).items():
+                results[name] = results.get(name, []) + rows
+        return results
 
     reached = settings.weights[: min(settings.rounds, parity.MAX_BITS)]
     results = runs.over_seeds(settings.seed, run_seed)
@@ -199,10 +208,20 @@ def distorted(speaker: Speaker, arm: Arm, warp: bool) -> Speaker:
     return biased
 
 
+def in_every_world(arm: Arm, speakers: list[Speaker], reporters: list[Speaker], settings: Settings) -> Row:
+    """The arm's conversation in each world, beside its bits and p*."""
+    bits = parity.worlds(len(settings.weights))
+    views = parity.views(bits, settings.agents)
+    agents = printing.agent_names(settings.agents)
+    worlds = {f"b{j + 1} ({agents[j % len(agents)]})": np.char.mod("%+d", bit) for j, bit in enumerate(bits.T)}
+    worlds["p*"] = parity.posterior(bits, settings.weights)[:, 1]
+    return world_table.record(arm, worlds, views, collabgap.converse(speakers, views), reporters)
+
+
 # The oracle
 
 
-def oracle_rows(settings: Settings, chosen: list[Arm], seed: int = 0) -> list[Row]:
+def oracle_results(settings: Settings, chosen: list[Arm], seed: int = 0) -> Results:
     alphas = settings.weights
     rounds = range(1, settings.rounds + 1)
     check_table(alphas, chosen, settings.rounds)
@@ -214,23 +233,27 @@ def oracle_rows(settings: Settings, chosen: list[Arm], seed: int = 0) -> list[Ro
     oracle = collabgap.oracle(truth)
 
     rows = []
+    conversations = []
     for arm in chosen:
         speakers = [collabgap.PROTOCOLS[arm.protocol](oracle) for k in rounds]
-        if arm.is_snapped:
-            speakers = [snapping_speaker(k, arm, settings) for k in rounds]
-        elif arm != arm.honest:
+        if arm.is_snapped:  # App. D: each speaker trusts what it heard
+            speakers = [parity.trusting(alphas, k, settings.agents) for k in rounds]
+        if arm != arm.honest:
             speakers = [distorted(speaker, arm, settings.warp) for speaker in speakers]
+
+        reporters = []  # the speakers before their reports are snapped or repaired
+        if arm.is_snapped:
+            reporters = speakers
+            speakers = [collabgap.reporting(reporters[k - 1], parity.snapping(alphas[k - 1])) for k in rounds]
         if arm.calibrate != "none":
-            speakers = calibrated_oracles(speakers, arm, views, truth, settings, seed)
+            reporters = speakers
+            speakers = calibrated_oracles(reporters, arm, views, truth, settings, seed)
+
         for k, turn in enumerate(collabgap.converse(speakers, views), 1):
             rows.append(score(arm, k, turn.forecast, truth, tabled, settings))
-    return rows
-
-
-def snapping_speaker(k: int, arm: Arm, settings: Settings) -> Speaker:
-    """App. D: the speaker trusts what it heard, its report is biased, and the report is snapped."""
-    biased = distorted(parity.trusting(settings.weights, k, settings.agents), arm, settings.warp)
-    return collabgap.reporting(biased, parity.snapping(settings.weights[k - 1]))
+        if len(alphas) <= world_table.MOST_BITS:
+            conversations.append(in_every_world(arm, speakers, reporters, settings))
+    return {"rows": rows, "conversations": conversations}
 
 
 def calibrated_oracles(
@@ -280,13 +303,18 @@ def gpt_results(settings: Settings, seed: int) -> Results:
     labels = stream(seed, "calibration labels").random(len(calibration)) < parity.posterior(calibration, alphas)[:, 1]
 
     rows = []
+    conversations = []
     for arm in list_arms("gpt", settings):
         speakers = agents[arm.protocol]
         if arm != arm.honest:
             speakers = [distorted(speaker, arm, settings.warp) for speaker in speakers]
+        reporters = []
         if arm.calibrate != "none":
+            reporters = speakers
             calibration_views = parity.views(calibration, settings.agents)
-            speakers = arms.calibrated(speakers, arm, calibration_views, labels, settings.calibrator, seed)
+            speakers = arms.calibrated(reporters, arm, calibration_views, labels, settings.calibrator, seed)
+        if settings.bits <= world_table.MOST_BITS:
+            conversations.append(in_every_world(arm, speakers, reporters, settings))
         turns = collabgap.converse(speakers, views)
         for k, turn in enumerate(turns, 1):
             row = score(arm, k, turn.forecast, truth, settings.bits, settings)
@@ -296,7 +324,7 @@ def gpt_results(settings: Settings, seed: int) -> Results:
                 forecast, _ = speakers[k - 1](views[(k - 1) % settings.agents], message)
                 row["excess_without_leak"] = excess(forecast, truth).mean()
             rows.append(row)
-    return {"rows": rows, "models": models}
+    return {"rows": rows, "conversations": conversations, "models": models}
 
 
 def trained_agents(settings: Settings, seed: int) -> tuple[dict[str, list[Speaker]], list[Row]]:
@@ -426,18 +454,39 @@ def raw_excess(alphas: np.ndarray, k: int, confidence: float, anchoring: float) 
 
 def describe(settings: Settings, results: Results) -> str:
     curves = arms.curves(results["rows"])
-    lines = [*heading(settings), "", table(curves, several_seeds=len(settings.seed) > 1)]
+    lines = heading(settings)
+    if results["conversations"]:
+        lines.append(
+            "p* is the true probability of y=1. An agent sends its best action, or its own probability of y=1."
+        )
+    if any(arm.is_snapped for arm in curves):
+        lines.append("snapped: the receiver trusts a biased report, and takes the nearest honest message (App. D).")
+        lines.append("raw: the biased report is sent on and scored as it is (§4).")
+    if CALIBRATED.is_met(settings):
+        lines.append("+ self, + conv: a calibrator repairs the report, from it alone or also from the message before.")
+    lines += world_table.describe(results["conversations"], actions=["y=0", "y=1"])
 
+    lines += ["", "excess_loss is the mean of (forecast − p*)², and the closed form is the paper's value for it."]
+    if "bayes_disagreement" in results["rows"][0]:
+        lines.append("bayes_disagreement is the share of worlds in which the decision is not the one that p* gives.")
+    lines += ["", table(curves, several_seeds=len(settings.seed) > 1)]
+    is_about_theorem_3_2 = all(arm == arm.honest and arm.protocol in ("prob", "history") for arm in curves)
+    if is_about_theorem_3_2 or settings.epsilon != LAPTOP.epsilon:  # or else --epsilon would do nothing
+        lines += rounds_to_epsilon(settings, curves)
+    if not results["assumption_3_1"] and "history" not in settings.protocol:
+        lines.append("Assumption 3.1 fails: two prefixes share a sum, so the closed form may need --protocol history.")
+    return "\n".join(lines + dip_note(results["rows"])).rstrip()
+
+
+def rounds_to_epsilon(settings: Settings, curves: dict[Arm, list[Row]]) -> list[str]:
     small_enough = settings.epsilon + 1e-15
     rounds = range(1, settings.bits + 1)
     by_theorem = next(k for k in rounds if parity.excess_loss(settings.weights, k) <= small_enough)
-    lines.append(f"The excess first falls to ε = {settings.epsilon:g} in round {by_theorem} by Theorem 3.2. Measured:")
+    lines = [f"The excess first falls to ε = {settings.epsilon:g} in round {by_theorem} by Theorem 3.2. Measured:"]
     for arm, curve in curves.items():
         reached = [f"round {row['round']}" for row in curve if row["excess_loss"] <= small_enough]
         lines.append(f"  {arm}: {reached[0] if reached else f'not within {settings.rounds} rounds'}")
-    if not results["assumption_3_1"] and "history" not in settings.protocol:
-        lines.append("Assumption 3.1 fails: two prefixes share a sum, so the closed form may need --protocol history.")
-    return "\n".join(lines + dip_note(results["rows"]))
+    return lines
 
 
 def heading(settings: Settings) -> list[str]:
@@ -465,15 +514,18 @@ def table(curves: dict[Arm, list[Row]], several_seeds: bool) -> str:
     header = ["arm", "round", "excess_loss [range]" if several_seeds else "excess_loss", "closed form"]
     if any("bayes_disagreement" in curve[0] for curve in curves.values()):
         header.append("bayes_disagreement")
+    # Four decimals, or enough for two digits of the smallest loss that is more than a rounding error
+    losses = [row["excess_loss"] for curve in curves.values() for row in curve]
+    smallest = min([loss for loss in losses if loss > 1e-12], default=1)
+    form = f".{max(4, 1 - math.floor(math.log10(smallest)))}f"
     lines: list[list[object]] = []
     for arm, curve in curves.items():
-        form = ".12f" if arm.model == "oracle" else ".6f"
         for row in curve:
             name = arm if row["round"] == 1 else ""
             loss = cell(row["excess_loss"], form)
             if several_seeds:
                 loss = printing.estimate(row["excess_loss"], row["excess_loss_ci"], form)
-            cells = [name, row["round"], loss, cell(row["theory"], form), cell(row.get("bayes_disagreement"), ".4f")]
+            cells = [name, row["round"], loss, cell(row["theory"], form), cell(row.get("bayes_disagreement"), ".3f")]
             lines.append(cells[: len(header)])
         lines.append([])
     return printing.table(header, lines)

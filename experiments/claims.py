@@ -124,7 +124,8 @@ def describe(settings: Settings, results: Results) -> str:
 
 
 def warm_up() -> Iterator[Claim]:
-    action, prob = [row["accuracy"] for row in chained_parity.warm_up_rows(0.05) if row["round"] == 2]
+    rows = chained_parity.run_warm_up(chained_parity.WarmUp(epsilon=0.05))["rows"]
+    action, prob = [row["accuracy"] for row in rows if row["round"] == 2]
     says = "Bob is right with probability 3/4 + ε after an action, and 1 after a probability"
     yield Claim("App. B", says, f"{action:.3f} and {prob:.3f} at ε = 0.05", equal([action, prob], [0.8, 1]))
 
@@ -184,7 +185,7 @@ def snapping_theorems() -> Iterator[Claim]:
 def exact(alphas: Any, arm: Arm, key: str = "excess_loss", warp: bool = False) -> np.ndarray:
     """The oracle's curve, with one round for each weight."""
     settings = replace(chained_parity.LAPTOP, alphas=tuple(alphas), rounds=len(alphas), warp=warp)
-    return curve(chained_parity.oracle_rows(settings, [arm]), key)
+    return curve(chained_parity.oracle_results(settings, [arm])["rows"], key)
 
 
 def distance_from_theorem_3_2(alphas: Any, arm: Arm, warp: bool = False) -> float:

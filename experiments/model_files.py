@@ -145,7 +145,7 @@ def draw_sample(learner: Learner) -> Sample:
 
 
 def sample_messages(sample: Sample, protocol: str) -> np.ndarray:
-    """What the protocol sends of those forecasts in two rounds. Unlike its source, this shows an edit to its helpers."""
+    """What the protocol sends of those forecasts in two rounds. An edit to one of its helpers shows here too."""
     speaker = collabgap.PROTOCOLS[protocol](lambda view, received: Turn(sample.forecast, sample.forecast))
     turns = collabgap.converse([speaker] * 2, sample.views)
     return np.array([arms.checked_message(turn, protocol) for turn in turns])

@@ -14,6 +14,7 @@ from typing import Any, Self
 from experiments.arms import Arm, Results, Row, averaged, curves, headline
 from experiments.settings import is_first_process
 
+AGENTS = ("Alice", "Bob", "Carol", "Dave")
 REPAIRS = {"conv": "conversation calibration", "self": "self-calibration", "rare": "the rare-action rule"}
 CALIBRATOR_NAMES = {"paper": "the paper's MLP", "tuned": "our tuned calibrator"}
 NETWORK_NAMES = {"text": "a causal GPT", "fast": "our grid network"}  # by --encoding
@@ -131,6 +132,10 @@ class TrainingProgress:
 
 
 # Scores in words
+
+
+def agent_names(agents: int) -> list[str]:
+    return [AGENTS[i] if i < len(AGENTS) else f"agent {i + 1}" for i in range(agents)]
 
 
 def seeds_in_words(seeds: Sequence[int]) -> str:
