@@ -18,6 +18,7 @@ import collabgap
 from experiments.maze_sets import Mazes
 from experiments.settings import InputError
 
+Calibrator = calibrate.MLP | calibrate.Calibrator
 Row = dict[str, Any]
 Results = dict[str, Any]  # what results.json holds
 
@@ -119,7 +120,7 @@ def fit_calibrator(kind: str, seed: int, p: np.ndarray, y: np.ndarray, prev: Any
     return calibrator.fit(p, y, prev)
 
 
-def as_repair(calibrator: calibrate.MLP | calibrate.Calibrator, arm: Arm) -> collabgap.Retelling:
+def as_repair(calibrator: Calibrator, arm: Arm) -> collabgap.Retelling:
     return lambda p, previous: calibrator.predict(p, arm.calibrator_sees(previous))
 
 
@@ -144,16 +145,24 @@ def checked_message(turn: collabgap.Turn, protocol: str) -> np.ndarray:
     return message
 
 
-def calibrated(
+def fit_calibrators(
     speakers: list[collabgap.Speaker], arm: Arm, views: list[np.ndarray], labels: np.ndarray, kind: str, seed: int
-) -> list[collabgap.Speaker]:
-    """§4: each round's reports pass through a calibrator, which is fitted on these views and labels."""
+) -> list[Calibrator]:
+    """§4: a calibrator for each round, fitted on conversations about these views."""
+    calibrators = []
 
     def fit(reports: np.ndarray, previous: np.ndarray | None) -> collabgap.Retelling:
-        calibrator = fit_calibrator(kind, seed, reports, labels, arm.calibrator_sees(previous))
-        return as_repair(calibrator, arm)
+        calibrators.append(fit_calibrator(kind, seed, reports, labels, arm.calibrator_sees(previous)))
+        return as_repair(calibrators[-1], arm)
 
-    return collabgap.calibrate_rounds(speakers, views, fit)
+    collabgap.calibrate_rounds(speakers, views, fit)
+    return calibrators
+
+
+def calibrated(speakers: list[collabgap.Speaker], arm: Arm, calibrators: list[Calibrator]) -> list[collabgap.Speaker]:
+    """§4: each round's reports pass through its calibrator."""
+    rounds = zip(speakers, calibrators, strict=True)
+    return [collabgap.reporting(speaker, as_repair(calibrator, arm)) for speaker, calibrator in rounds]
 
 
 # Scores on mazes
@@ -167,6 +176,7 @@ class Talk(NamedTuple):
 
 
 Played = dict[Arm, Talk]
+Calibrators = dict[Arm, list[Calibrator]]  # one for each round of each arm that has a repair
 
 
 def score(played: Played, mazes: Mazes) -> list[Row]:

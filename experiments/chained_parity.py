@@ -312,7 +312,8 @@ def gpt_results(settings: Settings, seed: int) -> Results:
         if arm.calibrate != "none":
             reporters = speakers
             calibration_views = parity.views(calibration, settings.agents)
-            speakers = arms.calibrated(reporters, arm, calibration_views, labels, settings.calibrator, seed)
+            calibrators = arms.fit_calibrators(reporters, arm, calibration_views, labels, settings.calibrator, seed)
+            speakers = arms.calibrated(reporters, arm, calibrators)
         if settings.bits <= world_table.MOST_BITS:
             conversations.append(in_every_world(arm, speakers, reporters, settings))
         turns = collabgap.converse(speakers, views)

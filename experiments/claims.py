@@ -255,7 +255,8 @@ def play_mazes(settings: mazes.Settings) -> tuple[Results, Success, Success]:
     def play(seed: int) -> Results:
         test = mazes.test_set(settings, seed)
         agents, models = mazes.trained_agents(settings, seed)
-        played = mazes.play(settings, seed, ARMS, agents, test)
+        calibrators = mazes.fit_calibrators(settings, seed, ARMS, agents)
+        played = mazes.play(settings, ARMS, agents, calibrators, test)
         for arm, talk in played.items():
             by_argmax[arm].append([test.success(forecast) for forecast in talk.forecasts])
             by_sampling[arm].append([test.success_sampled(forecast) for forecast in talk.forecasts])

@@ -169,7 +169,10 @@ def conversation(title: str, about: str, views: dict[str, np.ndarray], talks: Pl
             axes = row.add_subplot(1, rounds, k + 1, ylim=(0, 1.25), yticks=[0, 1])
             bars = axes.bar(maze.MOVES, np.nan_to_num(p), color=[GREEN if i == move else "0.6" for i in range(4)])
             axes.bar_label(bars, ["" if np.isnan(x) else f"{x:.2f}" for x in p], fontsize=8)
-            axes.set_title(f"round {arm.speaker(k, list(views)[:-1])}", fontsize=9)
+            speaker = f"round {arm.speaker(k, list(views)[:-1])}"
+            if arm.protocol == "action" and not np.isnan(p[0]):
+                speaker += f' sends "{maze.MOVES[p.argmax()]}"'
+            axes.set_title(speaker, fontsize=9)
             axes.tick_params(labelsize=8)
             axes.spines[["top", "right"]].set_visible(False)
     return figure
@@ -288,7 +291,8 @@ def sweep(figure: Figure, rows: list[Row], results: Results) -> None:
     config = results["config"]
     final = {arm: curve[-1] for arm, curve in curves(rows).items()}
     anchorings = sorted(config["anchoring"])
-    count = len(anchorings) + bool(config["round_to"])
+    has_rounding = len(config["round_to"]) > 1  # one point makes no curve
+    count = len(anchorings) + has_rounding
     figure.set_size_inches(2.5 + 3.6 * count, 4.2)
     caption = f"Success after round {config['rounds']}. Reports with c < 1 are timid, and with c > 1 overconfident."
     titled(figure, "How much bias does how much harm", caption, parts_used(config), f"Bars: {spread(rows)}.")
@@ -308,7 +312,7 @@ def sweep(figure: Figure, rows: list[Row], results: Results) -> None:
         ticks = sorted({float(f"{c:.1g}") for c in config["confidence"]})
         axes.set_xticks(ticks, [f"{c:g}" for c in ticks])
         axes.minorticks_off()
-    if config["round_to"]:
+    if has_rounding:
         draw_panel(all_axes[-1], "round_to", [arm for arm in final if arm.round_to])
         all_axes[-1].set(xlabel="decimals in a message", xticks=config["round_to"], title="honest, but rounded")
     all_axes[0].set(**SUCCESS_AXIS)

@@ -1,6 +1,6 @@
 """§5.1 and Figures 4 and 5: trained agents talk about mazes, honestly, with a bias, and with the bias repaired.
 
-The settings and presets come first. The experiment is run_seed(), which calls trained_agents() and play().
+The settings and presets come first. The experiment is run_seed(), which trains, calibrates and plays.
 
     arm    one way to talk. `--protocol prob --calibrate conv` plays three: honest, biased (c = 0.3, λ = 0.5), and
            biased with conversation calibration.
@@ -21,7 +21,7 @@ import gpt
 import maze
 from collabgap import Speaker
 from experiments import arms, devices, log_files, maze_sets, model_files, printing, runs
-from experiments.arms import Arm, Played, Results, Talk
+from experiments.arms import Arm, Calibrators, Played, Results, Talk
 from experiments.encoders import GridEncoder, TextEncoder
 from experiments.learner import Learner
 from experiments.maze_sets import Mazes, MazeSource
@@ -37,6 +37,8 @@ from experiments.settings import (
     setting,
     tuning,
 )
+
+Agents = dict[str, list[Speaker]]  # for each protocol, the honest speaker of each round
 
 GPT = Need("the GPT (--preset faithful)", lambda run: "gpt" in run.model and run.encoding == "text")
 GRID = Need("our grid network (--preset laptop)", lambda run: "gpt" in run.model and run.encoding == "fast")
@@ -175,10 +177,12 @@ def run(settings: Settings, folder: Path) -> Results:
 
 
 def run_seed(settings: Settings, seed: int, given_mazes: str, folder: Path) -> Results:
-    """Train the agents, play every arm on the test mazes, and score it."""
+    """Train the agents, fit the repairs, play every arm on the test mazes, and score it."""
     test = test_set(settings, seed, given_mazes)
-    speakers, model_rows = trained_agents(settings, seed)
-    played = play(settings, seed, list_arms(settings), speakers, test)
+    chosen = list_arms(settings)
+    agents, model_rows = trained_agents(settings, seed)
+    calibrators = fit_calibrators(settings, seed, chosen, agents)
+    played = play(settings, chosen, agents, calibrators, test)
     if settings.transcripts:
         for arm, talk in played.items():
             name = runs.seeded_name(f"{arm.model}-{arm.slug}", seed, settings.seed)
@@ -189,20 +193,34 @@ def run_seed(settings: Settings, seed: int, given_mazes: str, folder: Path) -> R
         "differences": arms.differences(played, test, arms.repair_pairs(played)),
         "won_back": arms.won_back(played, test),
         "models": model_rows,
+        "calibrators": runs.save_calibrators(calibrators, settings.out),
     }
 
 
-def play(settings: Settings, seed: int, chosen: list[Arm], agents: dict[str, list[Speaker]], test: Mazes) -> Played:
-    """Each arm's conversations about every step of the test mazes. `agents` has each protocol's honest speakers."""
+def fit_calibrators(settings: Settings, seed: int, chosen: list[Arm], agents: Agents) -> Calibrators:
+    """§4: each arm's repair, fitted on mazes of its own."""
+    mazes = source(settings, seed).draw("calibrate", settings.n_calibrate)
+    agents = with_round_1_cached(agents)
+    repaired = [arm for arm in chosen if arm.calibrate != "none"]
+    calibrators = {}
+    with printing.Progress("calibrating the arms", len(repaired)) as progress:
+        for arm in repaired:
+            biased = distorted(agents[arm.protocol], arm)
+            labels = mazes.steps.move
+            calibrators[arm] = arms.fit_calibrators(biased, arm, mazes.views, labels, settings.calibrator, seed)
+            progress.update(len(calibrators))
+    return calibrators
+
+
+def play(settings: Settings, chosen: list[Arm], agents: Agents, calibrators: Calibrators, test: Mazes) -> Played:
+    """Each arm's conversations about every step of the test mazes."""
     played = play_oracle([arm for arm in chosen if arm.model == "oracle"], settings, test)  # ours: none by default
-    calibration = source(settings, seed).draw("calibrate", settings.n_calibrate)
-    agents = {protocol: [remembering(first), *later] for protocol, (first, *later) in agents.items()}
+    agents = with_round_1_cached(agents)
     with printing.Progress("playing the arms", len(chosen), len(played)) as progress:
         for arm in [arm for arm in chosen if arm.model == "gpt"]:
             speakers = distorted(agents[arm.protocol], arm)
             if arm.calibrate != "none":
-                labels = calibration.steps.move
-                speakers = arms.calibrated(speakers, arm, calibration.views, labels, settings.calibrator, seed)
+                speakers = arms.calibrated(speakers, arm, calibrators[arm])
             turns = collabgap.converse(speakers, test.views)
             forecasts = np.array([[turn.forecast] for turn in turns])  # (rounds, 1 rollout, steps, 4)
             messages = np.array([[turn.message] for turn in turns])
@@ -223,8 +241,12 @@ def distorted(agents: list[Speaker], arm: Arm) -> list[Speaker]:
     return agents
 
 
-def remembering(first_speaker: Speaker) -> Speaker:
-    """Round 1 hears nothing, so it says the same about a set of mazes in every arm. That is computed once."""
+def with_round_1_cached(agents: Agents) -> Agents:
+    """For speed. Round 1 hears nothing, so it says the same about a set of mazes in every arm."""
+    return {protocol: [cached(first), *later] for protocol, (first, *later) in agents.items()}
+
+
+def cached(first_speaker: Speaker) -> Speaker:
     said: dict[bytes, Any] = {}
 
     def speak(view: np.ndarray, received: None) -> Any:
@@ -261,7 +283,7 @@ def test_set(settings: Settings, seed: int, given_mazes: str = "") -> Mazes:
 # The agents
 
 
-def trained_agents(settings: Settings, seed: int) -> tuple[dict[str, list[Speaker]], list[arms.Row]]:
+def trained_agents(settings: Settings, seed: int) -> tuple[Agents, list[arms.Row]]:
     """§5.1: each protocol's honest speakers, trained now or reused, and the list of their files for results.json."""
     if "gpt" not in settings.model:
         return {}, []

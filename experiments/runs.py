@@ -7,6 +7,7 @@ whatever they replace is copied to OUT/old/TIME first. So a run that stops leave
 from __future__ import annotations
 
 import filecmp
+import hashlib
 import json
 import os
 import shutil
@@ -14,12 +15,13 @@ import sqlite3
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import fields
+from dataclasses import asdict, fields
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-from experiments.arms import Results
+import calibrate
+from experiments.arms import Arm, Calibrators, Results, Row
 from experiments.printing import say
 from experiments.settings import InputError, is_first_process
 
@@ -205,6 +207,32 @@ def stored_settings(kind: type[Settings], results: Results, **changes: Any) -> S
     if isinstance(stored["seed"], int):
         stored["seed"] = (stored["seed"],)
     return kind(**stored | changes)
+
+
+# A maze run's calibrators. With them, show need not play thousands of mazes to fit them again.
+
+
+def save_calibrators(calibrators: Calibrators, out: str) -> list[Row]:
+    """Returns the list of their files, for results.json. A file is named by its contents, so none is ever replaced."""
+    rows = []
+    for arm, rounds in calibrators.items():
+        contents = json.dumps([calibrate._entry(calibrator) for calibrator in rounds])
+        file = f"calibrators/{arm.slug}-{hashlib.sha256(contents.encode()).hexdigest()[:12]}.json"
+        if is_first_process():
+            Path(out, file).parent.mkdir(exist_ok=True)
+            calibrate.save(Path(out, file), rounds)
+        rows.append(asdict(arm) | {"file": file})
+    return rows
+
+
+def load_calibrators(results: Results, out: str, seed: int) -> Calibrators:
+    """Those that are there. A run from before 3.1 has none."""
+    calibrators = {}
+    for row in results.get("calibrators", []):
+        if row["seed"] == seed:
+            with suppress(OSError, calibrate.FileError):
+                calibrators[Arm.of(row)] = calibrate.load(home(out) / row["file"])
+    return calibrators
 
 
 # Several seeds

@@ -124,6 +124,23 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def as_flags(settings: Any, preset: Any) -> list[str]:
+    """The words of a command line that turn this preset into these settings."""
+    words = []
+    for about in fields(settings):
+        value = getattr(settings, about.name)
+        need = about.metadata.get("needs")
+        if not about.metadata or value == getattr(preset, about.name) or (need and not need.is_met(settings)):
+            continue
+        if isinstance(value, bool):
+            words.append(flag(about.name if value else f"no_{about.name}"))
+        elif isinstance(value, tuple):
+            words += [flag(about.name), *map(str, value)]
+        else:
+            words += [flag(about.name), str(value)]
+    return words
+
+
 def processes() -> int:
     """How many processes torchrun has started, or 1."""
     return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1

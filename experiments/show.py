@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,10 +14,10 @@ import maze
 from experiments import arms, maze_sets, printing, runs
 from experiments.arms import Arm, Played, Results
 from experiments.maze_sets import Mazes
-from experiments.settings import InputError, Need, device_setting, setting
+from experiments.settings import InputError, Need, as_flags, device_setting, setting
 
-AGENTS = ("Alice", "Bob", "Carol", "Dave")
 SEARCHED = 1000  # mazes, for the clearest step
+BATCH = 10  # mazes at a time, in the search for the first rescue
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Settings:
     maze: int = setting("which scored maze, from 1", 0, limits=(1, math.inf))
     step: int = setting("which move, from 1; by default the one that the talk changes most", 0, limits=(1, math.inf))
     case: str = setting(
-        "find a step where probabilities beat actions (gap), or calibration helps (rescue)",
+        "find the clearest step where probabilities beat actions (gap), or the first where calibration helps (rescue)",
         "any",
         choices=["any", "gap", "rescue"],
         needs=Need("a run without --step", lambda run: not run.step),
@@ -43,7 +44,7 @@ def run(settings: Settings) -> None:
     results = runs.load(settings.out)
     if results["config"]["command"] not in ("maze", "sweep", "llm"):
         raise InputError(f"{settings.out} holds a {results['config']['command']} run: name that of maze, sweep or llm")
-    chosen = case_arms(results["rows"], settings.case)
+    chosen = case_arms(results, settings)
     played, test, skipped = replay(settings, results, chosen)
 
     candidates = np.arange(len(test.steps.move))
@@ -51,13 +52,13 @@ def run(settings: Settings) -> None:
         candidates = candidates[test.steps.maze + skipped == settings.maze - 1]
     if settings.step > len(candidates):
         raise InputError(f"--step {settings.step} does not exist: this maze has {len(candidates)} moves")
-    step = candidates[settings.step - 1] if settings.step else clearest_step(played, test, candidates, settings.case)
+    step = candidates[settings.step - 1] if settings.step else find_step(played, test, candidates, settings.case)
 
     move = test.steps.move[step]
     title = f"Maze {test.steps.maze[step] + skipped + 1}, move {test.moves_made[step] + 1}"
     title += f". The correct move is {maze.MOVES[move]}."
     about = printing.parts_used(results["config"])
-    names = [AGENTS[i] if i < len(AGENTS) else f"agent {i + 1}" for i in range(test.agents)]
+    names = printing.agent_names(test.agents)
     views = {
         name: view[step] for name, view in zip([*names, "whole maze"], [*test.views, test.whole_view], strict=True)
     }
@@ -75,22 +76,43 @@ def run(settings: Settings) -> None:
         printing.say(f"Drew {Path(settings.out, 'conversation.png')}.")
 
 
-def case_arms(rows: list[arms.Row], case: str) -> list[Arm]:
+def case_arms(results: Results, settings: Settings) -> list[Arm]:
     """The arms that the case is about. For a gap or a rescue, the better one is last, and the worse one before it."""
-    stored = list(arms.curves(rows))
-    if case == "any":
+    stored = list(arms.curves(results["rows"]))
+    if settings.case == "any":
         return stored
-    if case == "gap":
+    if settings.case == "gap":
         model = stored[-1].model
         worse, better = Arm(model, "action"), Arm(model, "prob")
         needs = "--protocol prob action"
     else:
-        better = arms.headline(rows)
+        better = arms.headline(results["rows"])
         worse = better.uncalibrated
         needs = "--calibrate conv"
     if better == worse or better not in stored or worse not in stored:
-        raise InputError(f"--case {case} needs other arms than this run has: run the experiment with {needs}")
+        way_out = f"use a maze or llm run with {needs}"
+        if results["config"]["command"] == "maze":
+            way_out = f"add them with {command_that_adds(settings, results)}"
+        raise InputError(f"--case {settings.case} needs other arms than this run has: {way_out}")
     return [better.honest] * (better.honest not in (worse, better)) + [worse, better]
+
+
+def command_that_adds(settings: Settings, results: Results) -> str:
+    """The maze run's own command, with the arms that the case needs. It reuses the agents that are there."""
+    from experiments import mazes
+
+    run = runs.stored_settings(mazes.Settings, results, out=runs.home(settings.out).as_posix())
+    if settings.case == "gap":
+        run = replace(run, protocol=tuple(dict.fromkeys(["prob", "action", *run.protocol])))
+    else:
+        run = replace(run, protocol=tuple(dict.fromkeys(["prob", *run.protocol])), calibrate=("conv",))
+        run = replace(run, model=tuple(dict.fromkeys([*run.model, "gpt"])))
+    if replace(run, n_train=0).checked().n_train == run.n_train:  # it was worked out, and not typed
+        run = replace(run, n_train=0)
+    words = ["python", "train.py", "maze"]
+    if run.preset != "faithful":
+        words += ["--preset", run.preset]
+    return shlex.join([*words, *as_flags(run, mazes.PRESETS[run.preset])])
 
 
 def replay(settings: Settings, results: Results, chosen: list[Arm]) -> tuple[Played, Mazes, int]:
@@ -122,26 +144,42 @@ def replay(settings: Settings, results: Results, chosen: list[Arm]) -> tuple[Pla
     test = part(mazes.test_set(run, run.seed[0], given), first, 1 if settings.maze else SEARCHED)
     protocols = {arm.protocol for arm in chosen if arm.model == "gpt"}
     agents = {protocol: mazes.saved_agents(run, results, protocol) for protocol in protocols}
-    return mazes.play(run, run.seed[0], chosen, agents, test), test, first
+    calibrators = runs.load_calibrators(results, settings.out, run.seed[0])
+    calibrators |= mazes.fit_calibrators(run, run.seed[0], [arm for arm in chosen if arm not in calibrators], agents)
+    if settings.case != "rescue":
+        return mazes.play(run, chosen, agents, calibrators, test), test, first
+
+    for start in range(0, len(test.walls), BATCH):
+        batch = replace(test, walls=test.walls[start : start + BATCH], owner=test.owner[start : start + BATCH])
+        played = mazes.play(run, chosen, agents, calibrators, batch)
+        if is_example(played, batch).any():
+            break
+    return played, batch, first + start
 
 
-def clearest_step(played: Played, test: Mazes, candidates: np.ndarray, case: str) -> int:
-    """The step on which the conversation, or the case's better arm, makes the most difference."""
-    moves = test.steps.move[candidates]
-    forecasts = [talk.forecasts[:, 0, candidates] for talk in played.values()]  # each (rounds, candidates, 4)
-    beliefs = [forecast[:, np.arange(len(moves)), moves] for forecast in forecasts]  # P(the correct move)
+def find_step(played: Played, test: Mazes, candidates: np.ndarray, case: str) -> int:
+    """The first rescue. Otherwise the step on which the conversation, or the better arm, makes the most difference."""
+    steps = np.arange(len(test.steps.move))
+    beliefs = [talk.forecasts[:, 0, steps, test.steps.move] for talk in played.values()]  # (rounds, steps): P(correct)
     if case == "any":
         gain = beliefs[0][-1] - beliefs[0][0]
-        return int(candidates[np.nan_to_num(gain, nan=-2).argmax()])
+        return int(candidates[np.nan_to_num(gain[candidates], nan=-2).argmax()])
 
-    *_, worse, better = played
-    gain = beliefs[-1][-1] - beliefs[-2][-1]  # NaN where either has no forecast
-    better_is_right = forecasts[-1][-1].argmax(1) == moves
-    worse_is_wrong = forecasts[-2][-1].argmax(1) != moves
-    is_example = better_is_right & worse_is_wrong & ~np.isnan(gain)
-    if not is_example.any():
+    examples = candidates[is_example(played, test)[candidates]]
+    if not len(examples):
+        *_, worse, better = played
         raise InputError(f"no step here is right with {better} and wrong with {worse}: try more mazes, or --case any")
-    return int(candidates[is_example][gain[is_example].argmax()])
+    if case == "rescue":
+        return int(examples[0])
+    gain = beliefs[-1][-1] - beliefs[-2][-1]
+    return int(examples[gain[examples].argmax()])
+
+
+def is_example(played: Played, test: Mazes) -> np.ndarray:
+    """For each step, whether the last arm ends with the correct move, and the one before it with another."""
+    *_, worse, better = [talk.forecasts[-1, 0] for talk in played.values()]  # (steps, 4)
+    both_spoke = ~np.isnan(worse[:, 0] + better[:, 0])
+    return both_spoke & (better.argmax(1) == test.steps.move) & (worse.argmax(1) != test.steps.move)
 
 
 def as_text(views: dict[str, np.ndarray], talks: Played, move: int) -> str:

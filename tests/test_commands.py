@@ -16,10 +16,12 @@ import pytest
 import torch
 from matplotlib.figure import Figure
 
+import calibrate
 import collabgap
 import gpt
 import train
-from experiments import figures, printing, runs, transcripts
+from experiments import figures, mazes, printing, runs, show, transcripts
+from experiments.maze_sets import MazeSource
 from experiments.settings import InputError
 from tests.support import ROOT, SMOKE, contents, curve, posix_only, python
 
@@ -271,6 +273,42 @@ class TestShowAndFigures:
         _, _, *blocks = cli(f"show --case {case} --out {trained}").split("\n\n")
         assert [block.splitlines()[0] for block in blocks] == names
         assert [re.findall("[✓✗]", block)[-1] for block in blocks[-2:]] == ["✗", "✓"]
+
+    def test_the_search_for_a_rescue_stops_at_the_first(self, cli, trained, monkeypatch):
+        played = []
+        play = mazes.play
+        monkeypatch.setattr(mazes, "play", lambda *args: played.append(len(args[-1].walls)) or play(*args))
+        monkeypatch.setattr(calibrate.MLP, "fit", None)  # the run has stored its calibrators
+        number, move = map(
+            int, re.match(r"Maze (\d+), move (\d+)", cli(f"show --case rescue --out {trained}")).groups()
+        )
+        assert sum(played) < number + show.BATCH
+
+        biased, repaired = (transcripts.read(trained / f"gpt-prob-c0.3-a0.5{name}.csv") for name in ("", "-conv"))
+        is_rescue = (biased.p.argmax(1) != biased.label) & (repaired.p.argmax(1) == biased.label) & (biased.round == 2)
+        first = (biased.line[is_rescue].min() - 2) // 2  # two lines a step, below the header
+        test = MazeSource(4, 0.3, 2, seed=0).draw("test", 1000)
+        assert (number, move) == (test.steps.maze[first] + 1, test.moves_made[first] + 1)
+
+    @pytest.mark.parametrize("case, trained_rounds", [("gap", 1), ("rescue", 0)])
+    def test_a_case_without_its_arms_gives_the_command_that_adds_them(self, cli, case, trained_rounds):
+        cli(f"{SMOKE} --no-favour-hard --seed 3 --steps 40 --n-test 300 --out 'my run'")
+        command = cli(f"show --case {case} --out 'my run'", 2).partition("python train.py")[2]
+        cli(command)
+        assert cli.stderr.count("trained on") == trained_rounds
+        assert "(correct)" in cli(f"show --case {case} --out 'my run'")
+
+    @pytest.mark.parametrize("decimals, panels", [("1", 1), ("1 2", 2)])
+    def test_a_sweep_draws_no_panel_for_one_rounding(self, cli, decimals, panels):
+        cli(f"{SMOKE.replace('maze', 'sweep')} --confidence 0.5 --anchoring 0 --calibrate none --round-to {decimals}")
+        results = runs.load("runs/sweep")
+        figure = Figure(layout="constrained")
+        figures.sweep(figure, results["rows"], results)
+        assert len(figure.axes) == panels
+
+    def test_calibrators_that_are_missing_are_fitted_again(self, cli, trained):
+        shutil.copytree(trained, "runs/maze", ignore=shutil.ignore_patterns("calibrators"))
+        assert cli("show --maze 3") == cli(f"show --maze 3 --out {trained}")
 
     def test_a_maze_of_ones_own_is_shown_and_drawn(self, cli, trained):
         shutil.copytree(trained, "runs/maze")
