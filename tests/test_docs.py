@@ -7,10 +7,11 @@ import shutil
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 import train
-from experiments import chat, show
+from experiments import chat, runs, show
 from tests.chat_server import completion
 from tests.support import (
     ROOT,
@@ -66,6 +67,11 @@ class TestExamples:
         alone, *_, together = example("digits")["main"](trees=5)["probabilities"]
         assert together > alone + 0.05
 
+    def test_two_frozen_classifiers_gain_by_calibration_and_the_winner_is_named(self, capsys):
+        loss = example("two_classifiers")["main"](splits=1)
+        assert loss["calibrated, the paper's MLP"] < loss["their mean"] < min(loss["Alice alone"], loss["Bob alone"])
+        assert f'is that of "{min(loss, key=loss.get)}"' in capsys.readouterr().out
+
     def test_the_oracle_on_another_task(self):
         accuracy = example("own_oracle")["main"]()
         assert accuracy["probabilities"][-1] == 1 > accuracy["actions"][-1]
@@ -117,6 +123,19 @@ class TestDocs:
         for code in re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL):
             if "PROTOCOLS" not in code:  # test_training.py runs that recipe
                 exec(code, {})
+
+    def test_the_loss_by_hand_prints_what_its_comments_say(self, capsys):
+        [code] = [code for code in re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL) if "calibration_loss" in code]
+        exec(code, {})
+        assert capsys.readouterr().out.split() == re.findall(r"# (\S+)", code) == ["0.000", f"{0.25 * 2**0.5:.3f}"]
+
+    def test_section_4s_table_is_the_commands(self, cli):
+        cli("parity --alphas 0.075 0.2 --confidence 0.3 --anchoring 0.5 --calibrate self conv")
+        *_, by_self, by_conv = runs.load("runs/parity")["conversations"]
+        alice, bob = by_conv["messages"]
+        columns = by_conv["worlds"]["p*"], alice, by_conv["reports"][1], by_self["messages"][1], bob
+        rows = [re.findall(r"0\.\d+", line) for line in re.findall(r"(?m)^\| [−+]1 .*", TEXT)]
+        assert np.array(rows, float) == pytest.approx(np.transpose(columns))
 
     def test_the_names_and_links_exist(self):
         names = re.findall(rf"`({'|'.join(MODULES)})\.(?!py`)(\w+)", TEXT)

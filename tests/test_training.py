@@ -274,12 +274,13 @@ class TestProtocols:
         page = (ROOT / "docs/copying.md").read_text("utf-8")
         [recipe] = [code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "PROTOCOLS" in code]
         exec(recipe, vars(collabgap).copy())
-        assert "with top2" in cli(f"{SMOKE} --protocol prob top2 --transcripts", figures=True)
-        assert ((transcripts.read("runs/maze/gpt-top2.csv").p > 0).sum(1) == 2).all()
-        assert curve("runs/maze", "log_loss", protocol="top2")[1] != curve("runs/maze", "log_loss")[1]
-        assert re.search(r"top2\n.* sent\n.* \w+ \d+%, \w+ \d+%\n", cli("show"))
+        assert "with doubt" in cli(f"{SMOKE} --protocol action doubt --transcripts", figures=True)
+        assert ((transcripts.read("runs/maze/gpt-doubt.csv").p > 0).sum(1) == 1).all()
+        losses = [curve("runs/maze", "log_loss", protocol=name)[1] for name in ("doubt", "action")]
+        assert losses[0] != losses[1]
+        assert re.search(r"doubt\n.* sent\n.* \w+ \d+%\n", cli("show"))
 
         test = MazeSource(4, 0.3, 2, seed=0).draw("test", 100)
-        first, second = collabgap.converse(train.load_agents("runs/maze", "top2", "cpu"), test.views)
-        assert ((first.message > 0).sum(1) == 2).all()
-        assert maze.success(second.forecast, test.steps).mean() == curve("runs/maze", "success", protocol="top2")[1]
+        first, second = collabgap.converse(train.load_agents("runs/maze", "doubt", "cpu"), test.views)
+        assert set(first.message.sum(1)) == {0.5, 1}
+        assert maze.success(second.forecast, test.steps).mean() == curve("runs/maze", "success", protocol="doubt")[1]
