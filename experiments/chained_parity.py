@@ -467,7 +467,9 @@ def describe(settings: Settings, results: Results) -> str:
         lines.append("+ self, + conv: a calibrator repairs the report, from it alone or also from the message before.")
     lines += world_table.describe(results["conversations"], actions=["y=0", "y=1"])
 
-    lines += ["", "excess_loss is the mean of (forecast − p*)², and the closed form is the paper's value for it."]
+    lines += ["", "excess_loss is the mean of (forecast − p*)², and the closed form is what the theory gives for it."]
+    if "action" in settings.protocol:
+        lines.append("Under actions, we score the forecast that the speaker has before it picks its action.")
     if "bayes_disagreement" in results["rows"][0]:
         lines.append("bayes_disagreement is the share of worlds in which the decision is not the one that p* gives.")
     lines += ["", table(curves, several_seeds=len(settings.seed) > 1)]

@@ -402,6 +402,7 @@ def describe(settings: Settings, results: Results) -> str:
         independent = f"the values of column {results['group_column']}"
     lines = [f"{settings.file}: actions {', '.join(results['actions'])}. {method} Brackets are 90% intervals."]
     lines.append(f"Taken as independent: {independent}.")
+    lines.append("The floor is the calibration loss that perfect calibration would show by chance.")
     if not results["has_rounds"]:
         lines.append("With no columns conversation and round, every row is taken for a first message.")
     if results["bad_rows"]:
@@ -458,10 +459,11 @@ def next_steps(settings: Settings, results: Results, has_few_groups: bool) -> It
         yield f"Reports are passed on as they are in {numbered(results['passed_on'])}."
     if results["fitted"] > last and last not in results["passed_on"]:
         yield f"Wrote each round's calibrator to {results['written']}, for --apply to logs like this one."
-        yield f"Live, do not deploy that file: repairing round {last} changes what the later speakers hear."
+        yield f"Do not use that file live: repairing round {last} changes what the later speakers hear."
 
     if not results["deployed"]:
-        yield f"{deploy} stays as it is. To add a round, name it with --extend. For a fresh start, use another --out."
+        yield f"{deploy} is not from this fit, and stays as it is."
+        yield "To add a round, name it with --extend. For a fresh start, use another --out."
     elif last in results["passed_on"] and not settings.extend:
         yield f"There is nothing to deploy: {deploy} changes no report."
     elif not results["has_rounds"]:

@@ -93,7 +93,7 @@ def case_arms(results: Results, settings: Settings) -> list[Arm]:
         way_out = f"use a maze or llm run with {needs}"
         if results["config"]["command"] == "maze":
             way_out = f"add them with {command_that_adds(settings, results)}"
-        raise InputError(f"--case {settings.case} needs other arms than this run has: {way_out}")
+        raise InputError(f"--case {settings.case} needs conversations that this run lacks: {way_out}")
     return [better.honest] * (better.honest not in (worse, better)) + [worse, better]
 
 

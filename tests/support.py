@@ -68,7 +68,7 @@ def trained(tmp_path_factory):
 def trained_gpt(tmp_path_factory):
     """The same for the network that users get: the default GPT, with its reordered text."""
     folder = tmp_path_factory.mktemp("gpt")
-    flags = "--size 4 --rounds 2 --steps 200 --n-test 1000 --n-calibrate 500 --calibrate conv"
+    flags = "--size 4 --rounds 2 --steps 200 --batch 64 --n-test 1000 --n-calibrate 300 --calibrate conv"
     assert train.main(["maze", *flags.split(), "--out", str(folder)]) == 0
     return folder
 

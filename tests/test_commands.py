@@ -292,7 +292,7 @@ class TestShowAndFigures:
 
     @pytest.mark.parametrize("case, trained_rounds", [("gap", 1), ("rescue", 0)])
     def test_a_case_without_its_arms_gives_the_command_that_adds_them(self, cli, case, trained_rounds):
-        cli(f"{SMOKE} --no-favour-hard --seed 3 --steps 40 --n-test 300 --out 'my run'")
+        cli(f"{SMOKE} --no-favour-hard --seed 3 --out 'my run'")
         command = cli(f"show --case {case} --out 'my run'", 2).partition("python train.py")[2]
         cli(command)
         assert cli.stderr.count("trained on") == trained_rounds

@@ -429,18 +429,18 @@ class TestDeploying:
     def test_forgetting_extend_leaves_a_live_repair_alone(self, cli):
         deployed = Path(DEPLOY).read_bytes()
         write_log("live.csv", *live_conversation(120, 1, calibrate.load(DEPLOY)))
-        write_log("other.csv", *live_conversation(120, 2))
-        for log in "live.csv", "other.csv":
-            assert "name it with --extend" in cli(f"calibrate {log} --folds 2")
-            assert Path(DEPLOY).read_bytes() == deployed
-        assert "Safe to deploy" in cli("calibrate raw.csv --folds 2")  # the fit that made it
+        assert "name it with --extend" in cli("calibrate live.csv --folds 2")
+        assert runs.load("runs/calibrate")["passed_on"] == [1]  # so the new fit would send round 1's reports raw
+        assert Path(DEPLOY).read_bytes() == deployed
 
     def test_a_file_that_repairs_nothing_gives_way_to_a_repair(self, cli):
         _, honest, y = bayes_forecasts(100)
         write_log("honest.csv", [honest], y)
         assert "nothing to deploy" in cli("calibrate honest.csv --folds 2 --out new")
-        cli("calibrate raw.csv --folds 2 --out new")
-        assert Path("new/deploy.json").read_bytes() == Path(DEPLOY).read_bytes()
+        write_log("timid.csv", [collabgap.bias(0.3)(honest, None)], y)
+        for _ in range(2):  # the same fit again is no replacement
+            assert "Safe to deploy" in cli("calibrate timid.csv --folds 2 --out new")
+        assert calibrate.load("new/deploy.json")[0].predict([0.4, 0.2, 0.2, 0.2])[0] > 0.5
 
     def test_a_calibrated_log_is_not_calibrated_twice_and_leaves_its_calibrator_deployed(self, cli):
         deployed = Path(DEPLOY).read_bytes()
