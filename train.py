@@ -182,7 +182,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # files and pipes get UTF-8, and a poor console shows "?"
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
     try:
-        _run(sys.argv[1:] if argv is None else argv)
+        try:
+            line = _CommandLine(sys.argv[1:] if argv is None else argv)
+            _COMMANDS[line.command](line)
+        finally:
+            sys.stdout.flush()  # so that a closed pipe shows here
     except InputError as error:
         return _refuse(str(error))
     except BrokenPipeError:  # the reader has gone, as `head` does. Python would complain of it again as it exits.
@@ -201,14 +205,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     return 0
-
-
-def _run(argv: Sequence[str]) -> None:
-    try:
-        line = _CommandLine(argv)
-        _COMMANDS[line.command](line)
-    finally:
-        sys.stdout.flush()
 
 
 def _refuse(message: str) -> int:
