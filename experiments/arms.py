@@ -18,7 +18,7 @@ import collabgap
 from experiments.maze_sets import Mazes
 from experiments.settings import InputError
 
-Calibrator = calibrate.MLP | calibrate.Calibrator
+Fitted = calibrate.MLP | calibrate.Calibrator
 Row = dict[str, Any]
 Results = dict[str, Any]  # what results.json holds
 
@@ -120,7 +120,7 @@ def fit_calibrator(kind: str, seed: int, p: np.ndarray, y: np.ndarray, prev: Any
     return calibrator.fit(p, y, prev)
 
 
-def as_repair(calibrator: Calibrator, arm: Arm) -> collabgap.Retelling:
+def as_repair(calibrator: Fitted, arm: Arm) -> collabgap.Retelling:
     return lambda p, previous: calibrator.predict(p, arm.calibrator_sees(previous))
 
 
@@ -147,7 +147,7 @@ def checked_message(turn: collabgap.Turn, protocol: str) -> np.ndarray:
 
 def fit_calibrators(
     speakers: list[collabgap.Speaker], arm: Arm, views: list[np.ndarray], labels: np.ndarray, kind: str, seed: int
-) -> list[Calibrator]:
+) -> list[Fitted]:
     """§4: a calibrator for each round, fitted on conversations about these views."""
     calibrators = []
 
@@ -159,7 +159,7 @@ def fit_calibrators(
     return calibrators
 
 
-def calibrated(speakers: list[collabgap.Speaker], arm: Arm, calibrators: list[Calibrator]) -> list[collabgap.Speaker]:
+def calibrated(speakers: list[collabgap.Speaker], arm: Arm, calibrators: list[Fitted]) -> list[collabgap.Speaker]:
     """§4: each round's reports pass through its calibrator."""
     rounds = zip(speakers, calibrators, strict=True)
     return [collabgap.reporting(speaker, as_repair(calibrator, arm)) for speaker, calibrator in rounds]
@@ -176,7 +176,7 @@ class Talk(NamedTuple):
 
 
 Played = dict[Arm, Talk]
-Calibrators = dict[Arm, list[Calibrator]]  # one for each round of each arm that has a repair
+Calibrators = dict[Arm, list[Fitted]]  # one for each round of each arm that has a repair
 
 
 def score(played: Played, mazes: Mazes) -> list[Row]:

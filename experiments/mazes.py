@@ -199,14 +199,16 @@ def run_seed(settings: Settings, seed: int, given_mazes: str, folder: Path) -> R
 
 def fit_calibrators(settings: Settings, seed: int, chosen: list[Arm], agents: Agents) -> Calibrators:
     """§4: each arm's repair, fitted on mazes of its own."""
-    mazes = source(settings, seed).draw("calibrate", settings.n_calibrate)
-    agents = with_round_1_cached(agents)
     repaired = [arm for arm in chosen if arm.calibrate != "none"]
+    if not repaired:
+        return {}
+    mazes = source(settings, seed).draw("calibrate", settings.n_calibrate)
+    labels = mazes.steps.move
+    agents = with_round_1_cached(agents)
     calibrators = {}
     with printing.Progress("calibrating the arms", len(repaired)) as progress:
         for arm in repaired:
             biased = distorted(agents[arm.protocol], arm)
-            labels = mazes.steps.move
             calibrators[arm] = arms.fit_calibrators(biased, arm, mazes.views, labels, settings.calibrator, seed)
             progress.update(len(calibrators))
     return calibrators

@@ -18,11 +18,9 @@ import numpy as np
 import calibrate
 import collabgap
 from experiments import arms, log_files, printing, transcripts
-from experiments.arms import Results, Row
+from experiments.arms import Fitted, Results, Row
 from experiments.settings import CALIBRATORS, SEEDS, InputError, Need, setting, stream
 from experiments.transcripts import Transcript
-
-Fitted = calibrate.MLP | calibrate.Calibrator
 
 NAMES = {"none": "raw", "self": "self", "conv": "conv", "saved": "calibrated"}
 SCORES = ("accuracy", "squared_loss", "log_loss")
@@ -402,7 +400,7 @@ def describe(settings: Settings, results: Results) -> str:
         independent = f"the values of column {results['group_column']}"
     lines = [f"{settings.file}: actions {', '.join(results['actions'])}. {method} Brackets are 90% intervals."]
     lines.append(f"Taken as independent: {independent}.")
-    lines.append("The floor is the calibration loss that perfect calibration would show by chance.")
+    lines.append(printing.ABOUT_FLOOR)
     if not results["has_rounds"]:
         lines.append("With no columns conversation and round, every row is taken for a first message.")
     if results["bad_rows"]:

@@ -15,6 +15,7 @@ from experiments.arms import Arm, Results, Row, averaged, curves, headline
 from experiments.settings import is_first_process
 
 AGENTS = ("Alice", "Bob", "Carol", "Dave")
+ABOUT_FLOOR = "The floor is the calibration loss that perfect calibration would show by chance."
 REPAIRS = {"conv": "conversation calibration", "self": "self-calibration", "rare": "the rare-action rule"}
 CALIBRATOR_NAMES = {"paper": "the paper's MLP", "tuned": "our tuned calibrator"}
 NETWORK_NAMES = {"text": "a causal GPT", "fast": "our grid network"}  # by --encoding
@@ -177,10 +178,7 @@ def success_table(rows: list[Row]) -> str:
             loss = f"{row['calibration_loss']:.3f} ({row['calibration_floor']:.3f})" if row["scored_steps"] else "-"
             lines.append([name, row["round"], success, bar(row["success"]), loss])
         lines.append([])
-    legend = (
-        "An arm is one way to talk. Success is the share of mazes with every move right.\n"
-        "The floor is the calibration loss that perfect calibration would show by chance."
-    )
+    legend = f"An arm is one way to talk. Success is the share of mazes with every move right.\n{ABOUT_FLOOR}"
     scores = table(["arm", "round", f"success [{spread(rows)}]", "", "calibration loss (floor)"], lines)
     return f"{legend}\n\n{scores}"
 
