@@ -3,12 +3,13 @@
 A reply is read by its form. None means unreadable: that costs one more call, where a misreading is a wrong result.
 
     1. Remove the reasoning and the markup, and decode JSON.
-    2. A statement has the form that the prompt asks for: "Move: down" or "down: 0.7, right: 0.3". One that follows a
-       possessive or a negation is none: "Partner's move: right", "I don't think the answer is up".
-    3. The answer is the statement that ends the reply, whatever earlier ones say. Only punctuation may follow it, or
-       after a letter the option's text, as in "Answer: C. Vitamin D".
-    4. Words may lead into it, as in "Next move: down", unless an earlier statement opened its line or its clause.
-       Then it may be a remark, and the reply is unreadable.
+    2. Find the statements. A statement has the form that the prompt asks for, such as "Move: down", "my move is down",
+       "the answer is B" or "down: 0.7, right: 0.3". It does not count after a possessive or a negation, as in
+       "Partner's move: right". "That move is right" does not count either, because "right" is also an ordinary word.
+    3. The answer is the statement that ends the reply, whatever earlier statements say. Only punctuation may follow
+       it, or the text of a lettered option, as in "Answer: C. Vitamin D".
+    4. Words may lead into that statement, as in "Next move: down". But if an earlier statement began a line or a
+       sentence, or stands in the same sentence, then the last one may be only a remark, and the reply is unreadable.
 
 No rule compares two statements. Dropping replies that restate the partner and then disagree would make up anchoring.
 """
@@ -25,8 +26,10 @@ import numpy as np
 MOVES = ("down", "right", "up", "left")
 
 # The parts of a statement, in plain text. Repeats are bounded or possessive, which keeps reading linear in time.
-_OPENS_CLAUSE = r"(?:^\d\d?\)|^(?!>)|(?<=[.,;!?。]))[^\w\n]{0,8}?"  # a bullet or a bracket may come first
-_LABEL = r"\b(?:(?:the|my|final|correct) ){0,3}(?:move|answer|probabilities)(?: is\b| ?[:=\n])[\s:]{0,3}"
+_OPENS_SENTENCE = r"(?:^\d\d?\)|^(?!>)|(?<=[.!?。]))[^\w\n]{0,8}?"  # a bullet or a bracket may come first
+_HEADING = r"(?:move|answer|probabilities) ?[:=\n]"
+_PHRASE = r"(?:answer|my (?:final )?move) is\b"
+_LABEL = rf"\b(?:(?:the|my|final|correct) ){{0,3}}(?:{_HEADING}|{_PHRASE})[\s:]{{0,3}}"
 _NUMBER = r"(?>(?:\d+(?:\.\d+)?|\.\d+)(?:e-?\d+)?(?: ?/ ?[1-9]\d*)?(?: ?%)?)"  # 0.7, .7, 7e-1, 7/10, 70%
 _PUNCTUATION = r"[^\w?]*+"  # a question is no answer
 _POSSESSIVE = r"(?:\w's|\b(?:your|their|his|her))(?: (?!my |the )\w+){0,2}:? ?"  # partner's latest
@@ -50,7 +53,7 @@ def read_move(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray | None:
     name = found["action"]
     rest = text[found.end() :]
     if re.fullmatch("[a-z]", name):
-        rest = rest.removeprefix(_option_text(rest[:_LONGEST_OPTION]))
+        rest = rest.removeprefix(_option_text(rest[:_LONGEST_OPTION], names))
     if not re.fullmatch(_PUNCTUATION, rest):
         return None
     return one_hot[name]
@@ -75,18 +78,21 @@ def read_probabilities(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray
 def _last_statement(form: str, text: str) -> re.Match[str] | None:
     """Rules 2 and 4: the last statement of this form. None if there is none, or if it may be a remark."""
     statements = []
-    for found in re.finditer(rf"(?m)(?P<opening>{_OPENS_CLAUSE})?{form}", text):
-        if _opens_clause(found) or not _is_disowned(found):
+    for found in re.finditer(rf"(?m)(?P<opening>{_OPENS_SENTENCE})?{form}", text):
+        if _opens_sentence(found) or not _is_disowned(found):
             statements.append(found)
     if not statements:
         return None
     *earlier, last = statements
-    if not _opens_clause(last) and any(map(_opens_clause, earlier)):
+    if _opens_sentence(last) or not earlier:
+        return last
+    shares_its_sentence = not re.search(r"[.!?。\n]", text[earlier[-1].end() : last.start()])
+    if shares_its_sentence or any(map(_opens_sentence, earlier)):
         return None
     return last
 
 
-def _opens_clause(statement: re.Match[str]) -> bool:
+def _opens_sentence(statement: re.Match[str]) -> bool:
     return statement["opening"] is not None
 
 
@@ -98,12 +104,14 @@ def _is_disowned(statement: re.Match[str]) -> bool:
     return re.search(rf"{_NEGATION}\Z", words_before) is not None
 
 
-def _option_text(rest: str) -> str:
+def _option_text(rest: str, names: list[str]) -> str:
     """What belongs to the option in the text after its letter: ". vitamin d". It is at most one sentence."""
     if not re.match(r" ?[.):\]]{1,2} | [-–—] | \(", rest):  # punctuation sets it off, unlike "Answer: A good question"
         return ""
     sentence_ends = r"\n|\?|(?<=\w\w)[.!] "  # but not after the initial in "E. coli"
-    another_answer = r"(?<=\w): | \(?[a-z]\)|answer is"
+    letter = rf"\(?{_any_of(names)}"
+    another_option = rf"\w[,;/ (]{{1,3}}{letter}[.:] \w|\bor (?:option )?{letter}(?! \w)"  # iron or c. zinc
+    another_answer = rf"(?<=\w): | \(?[a-z]\)|answer is|{another_option}"
     return re.split(f"{sentence_ends}|{another_answer}", rest)[0]
 
 
@@ -161,7 +169,7 @@ _MARKUP = [  # (pattern, replacement), applied in this order
     (r"\\boxed|<answer>|<move>|<\|begin_of_box\|>", " answer: "),  # a box is a label
     (r"\\[dt]?frac\{([\d.]+)\}\{([\d.]+)\}", r"\1/\2"),
     (r"\\approx", "="),
-    (r"\\[a-z]+|\\[()\[\],;!]|[{}_]|</?[a-z_]+>|<\|\w+\|>", " "),  # the rest of LaTeX, and tags
+    (r"\\[a-z]+|\\[()\[\],;!]|[{}_]|</?[a-z_]+>|<\|?[\w▁]+\|>", " "),  # other LaTeX, tags and end tokens
     (r"[‘’ʼ′]", "'"),  # a model may set an action's name in a printer's apostrophes and hyphens
     (r"[\u2010\u2012\u2212]|(?<=[^\W\d])[–—](?=[^\W\d])", "-"),
     (r"[\u00ad\u200b\u2060]", ""),  # invisible marks for line breaking
