@@ -501,7 +501,8 @@ def _derivatives(
 
 def calibration_floor(p: Any, prev: Any = None, bins: int = 10, rng: np.random.Generator | int | None = 0) -> float:
     """The loss that perfect calibration would show on this sample: outcomes are redrawn from p itself."""
-    p, _, prev, _ = _examples(p, np.zeros(len(p)), prev)  # any labels will do: they are redrawn
+    p = _probabilities(p, "p")
+    p, _, prev, _ = _examples(p, np.zeros(len(p)), prev)  # any labels will do, because they are redrawn
     rng = np.random.default_rng(rng)
     thresholds = p.cumsum(1)[:, :-1]
     losses = []
@@ -647,9 +648,10 @@ def _examples(p: Any, y: Any, prev: Any, actions: list[str] | None = None) -> tu
     p, prev, present = _reports(p, prev)
     if not present.any():
         raise ValueError(f"all {len(present)} rows are NaN in p or prev: give at least one row of probabilities")
-    if np.shape(y) != present.shape:
-        raise ValueError(f"y has shape {np.shape(y)}: give one label for each of the {len(present)} rows of p")
-    return p, _positions(np.asarray(y)[present], p.shape[1], actions), prev, present
+    y = _array(y, "y")
+    if y.shape != present.shape:
+        raise ValueError(f"y has shape {y.shape}: give one label for each of the {len(present)} rows of p")
+    return p, _positions(y[present], p.shape[1], actions), prev, present
 
 
 def _reports(p: Any, prev: Any) -> tuple[np.ndarray, Any, np.ndarray]:
@@ -667,11 +669,19 @@ def _reports(p: Any, prev: Any) -> tuple[np.ndarray, Any, np.ndarray]:
     return p[present], prev[present], present
 
 
+def _array(x: Any, name: str, dtype: type | None = None) -> np.ndarray:
+    try:
+        array = np.asarray(x)
+        return array.astype(dtype or array.dtype, copy=False)
+    except (TypeError, ValueError, RuntimeError) as error:  # such as a tensor that is on a GPU, or needs gradients
+        raise ValueError(f"NumPy cannot read {name}: {error}") from None
+
+
 def _probabilities(x: Any, name: str) -> np.ndarray:
     """(n, d), with each row scaled to a sum of 1, or all NaN."""
     if hasattr(x, "keys") or hasattr(x, "columns"):  # nothing here reads names, so their order would decide silently
         raise ValueError(f"{name} is a {type(x).__name__}: give an array, such as frame[columns].to_numpy()")
-    p = np.atleast_2d(np.asarray(x).astype(float, copy=False))
+    p = np.atleast_2d(_array(x, name, float))
     way_out = f"give rows of numbers ≥ 0 that sum to 1. For two actions: np.column_stack([1 - {name}, {name}])"
     if p.ndim != 2 or p.shape[1] < 2:
         raise ValueError(f"{name} has shape {np.shape(x)}: {way_out}")
@@ -726,7 +736,7 @@ def _group_numbers(groups: Any, present: np.ndarray) -> np.ndarray:
     """The groups of the rows that are present, numbered from 0. Without `groups`, each row is a group of its own."""
     if groups is None:
         return np.arange(present.sum())
-    ids = np.asarray(groups)
+    ids = _array(groups, "groups")
     if ids.shape != present.shape:
         raise ValueError(f"groups has shape {ids.shape}: give one id for each of the {len(present)} rows of p")
     missing = np.isin(ids.astype(str), ["", "None", "nan", "NaT", "<NA>"])

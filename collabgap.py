@@ -96,7 +96,7 @@ def bias(confidence: float, anchoring: float = 0.0, clip: bool = True) -> Retell
         raw = u + confidence * (p - u)
         if anchoring and received is not None:  # round 1 has no anchor
             previous = received[-1] if isinstance(received, tuple) else received  # of a history, the latest message
-            raw += anchoring * (_distributions(previous, "the previous message") - u)
+            raw += anchoring * (_shaped_like(p, previous, "the previous message") - u)
         if clip:
             raw = raw.clip(min=0)
             raw /= raw.sum(1, keepdims=True)
@@ -208,11 +208,12 @@ def oracle(labels: np.ndarray, weights: np.ndarray | None = None) -> Speaker:
 
 def partition(*tables: np.ndarray) -> np.ndarray:
     """Number the worlds from 0, so that two share a number when their rows agree in every table."""
+    tables = tuple(_array(table, "a table") for table in tables)
     _check_same_rows("the tables", *tables)
     worlds = len(tables[0])
     group = np.zeros(worlds, np.int64)
     for table in tables:
-        for column in np.asarray(table).reshape(worlds, -1).T:
+        for column in table.reshape(worlds, -1).T:
             rank, values = _ranks(column)
             group = group * len(values) + rank  # the column becomes one more digit of the number
             if group.max() > 2**62 // worlds:  # another digit could overflow
@@ -275,7 +276,7 @@ def cross_fit_rounds(
     view[rows] must give a view's rows, as in an array or a tensor. Messages are arrays.
     Rows that share an id in `groups`, such as the steps of one maze, stay in one fold.
     """
-    labels = np.asarray(labels)
+    labels = _array(labels, "the labels")
     fold = _folds(views, labels, folds, groups, rng)  # (n,): each row's fold
     few = np.arange(len(labels))[:100]
     speakers: list[Speaker] = []
@@ -378,7 +379,7 @@ def interval(
     values: np.ndarray, rng: np.random.Generator | int | None = 0, groups: np.ndarray | None = None
 ) -> tuple[float, float]:
     """A 90% bootstrap interval for a mean. Values are independent, unless `groups` names a group for each."""
-    values = np.asarray(values, float)
+    values = _numbers(values, "the values")
     if values.ndim != 1 or not len(values):
         raise ValueError(f"the values have shape {values.shape}: give one number for each row")
     if np.asarray(rng).shape == values.shape:
@@ -425,16 +426,39 @@ def _turn(speaker: Speaker, view: Any, received: Any) -> Turn:
     return Turn(*said)
 
 
+def _array(x: Any, name: str) -> np.ndarray:
+    try:
+        return np.asarray(x)
+    except (TypeError, ValueError, RuntimeError) as error:  # such as a tensor that is on a GPU, or needs gradients
+        raise ValueError(f"NumPy cannot read {name}: {error}") from None
+
+
+def _numbers(x: Any, name: str) -> np.ndarray:
+    array = _array(x, name)
+    try:
+        return array.astype(float, copy=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold numbers alone: {error}") from None
+
+
 def _distributions(x: Any, name: str = "the forecast") -> np.ndarray:
     if hasattr(x, "keys") or hasattr(x, "columns"):  # nothing here reads names, so their order would decide silently
         raise ValueError(f"{name} is a {type(x).__name__}: give an array, such as frame[columns].to_numpy()")
-    p = np.asarray(x).astype(float, copy=False)
+    p = _numbers(x, name)
     if p.ndim != 2 or p.shape[1] < 2:
         raise ValueError(f"{name} has shape {p.shape}: give (rows, actions), with two or more actions")
     bad = np.abs(p.sum(1) - 1) > 0.1 + 1e-6  # this allows for rounded reports, and for missing rows
     if bad.any():
         raise ValueError(f"row {bad.argmax()} of {name} has sum {p[bad][0].sum():g}: give probabilities that sum to 1")
     return p
+
+
+def _shaped_like(p: np.ndarray, x: Any, name: str) -> np.ndarray:
+    """x as distributions. If its shape were not that of p, NumPy could broadcast it into a wrong result."""
+    q = _distributions(x, name)
+    if q.shape != p.shape:
+        raise ValueError(f"{name} has shape {q.shape}. Give it the shape of the forecast, which is {p.shape}.")
+    return q
 
 
 def _sent_forecast(speaker: Speaker, view: Any, received: Any) -> np.ndarray:
@@ -454,14 +478,14 @@ def _except_on_missing_rows(transform: Retelling, p: np.ndarray, received: Any) 
     """transform(p, received). A missing row is shown to it as uniform, and comes back as missing."""
     missing = np.isnan(p).any(1, keepdims=True)
     u = 1 / p.shape[1]
-    if missing.any() and isinstance(received, np.ndarray) and received.shape == p.shape:
+    if missing.any() and not isinstance(received, tuple) and np.shape(received) == p.shape:
         received = np.where(missing, u, received)
     report = transform(np.where(missing, u, p), received)
-    return np.where(missing, np.nan, _distributions(report, "the report"))
+    return np.where(missing, np.nan, _shaped_like(p, report, "the report"))
 
 
 def _positions(labels: Any, actions: int) -> np.ndarray:
-    y = np.asarray(labels)
+    y = _array(labels, "the labels")
     if y.ndim != 1:
         raise ValueError(f"the labels have shape {y.shape}: give one for each row")
     for label in dict.fromkeys(y.tolist()):
@@ -472,8 +496,9 @@ def _positions(labels: Any, actions: int) -> np.ndarray:
 
 def _label_table(labels: Any) -> np.ndarray:
     """Each world's distribution over the actions, (worlds, actions)."""
-    if np.ndim(labels) == 2:
-        _check_table_size(*np.shape(labels))
+    shape = _array(labels, "the labels").shape
+    if len(shape) == 2:
+        _check_table_size(*shape)
         table = _distributions(labels, "the labels")
         if not table.min() >= 0:
             raise ValueError(f"the labels hold {table.min()}: give each world a distribution over the actions")
@@ -492,7 +517,7 @@ def _check_table_size(worlds: int, actions: int) -> None:
 def _world_weights(weights: Any, worlds: int) -> np.ndarray:
     if weights is None:
         return np.ones(worlds)
-    weights = np.asarray(weights, float)
+    weights = _numbers(weights, "the weights")
     if weights.shape != (worlds,) or not (np.isfinite(weights) & (weights > 0)).all():
         raise ValueError(f"give one positive weight for each of the {worlds} worlds, and leave out impossible worlds")
     return weights
@@ -500,13 +525,13 @@ def _world_weights(weights: Any, worlds: int) -> np.ndarray:
 
 def _group_numbers(groups: Any) -> np.ndarray:
     """Each row's group, numbered from 0."""
-    missing = np.isin(np.asarray(groups).astype(str), ["", "None", "nan", "NaT", "<NA>"])
+    missing = np.isin(_array(groups, "the groups").astype(str), ["", "None", "nan", "NaT", "<NA>"])
     if missing.any():
         raise ValueError(f"row {missing.nonzero()[0][0]} has no id in `groups`: give it one, such as a new number")
     return partition(groups)
 
 
 def _check_same_rows(what: str, *tables: Any) -> None:
-    lengths = [np.shape(table)[0] for table in tables]
-    if len(set(lengths)) > 1:
-        raise ValueError(f"{what} have {lengths[:8]} rows: give each the same rows")
+    shapes = [tuple(np.shape(table)) for table in tables]
+    if () in shapes or len({shape[0] for shape in shapes}) > 1:
+        raise ValueError(f"{what} have the shapes {shapes[:8]}. Give each of them the same rows.")

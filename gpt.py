@@ -47,8 +47,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
 
     In the GPT, `bias` is the causal mask, plus learned scores if config.distances. It is not §4's bias.
     """
-    if not bias.is_floating_point():
-        raise ValueError(f"the bias holds {bias.dtype}: give 0 where a key may be seen, and -inf where it may not")
+    q, k, v, bias = _checked_attention_inputs(q, k, v, bias)
     scores = q / math.sqrt(q.shape[-1]) @ k.mT  # (B, H, Q, T): how well each query matches each key
     weights = (scores + bias).softmax(-1)
     return weights @ v  # (B, H, Q, d)
@@ -202,12 +201,11 @@ class Trainer:
         self.done = 0
         self._forward = model  # with that wrapper
         device = self.model.place.device
-        self._data = [x.to(device) for x in (*examples.inputs, examples.target, examples.weight)]
-        if len({len(x) for x in self._data}) > 1:
-            raise ValueError(f"the inputs, target and weight have {[len(x) for x in self._data]} rows: give n of each")
+        self._examples = _checked_examples(examples, device)
         self._batches = _batches(len(examples.target), plan).to(device)
         self._optimizers = _optimizers(self.model, plan)
         self._matrices = [p for p in self.model.parameters() if p.ndim > 1]  # the embeddings too
+        self._watch = _DivergenceWatch(self.model, self._examples, plan)
 
         self._slice_weight = 1.0
         if model is not self.model:  # each process takes its slice of every batch, and their gradients are averaged
@@ -217,20 +215,17 @@ class Trainer:
     def step(self) -> Tensor:
         """One update. It returns the loss on the device, since reading it would make the host wait for a GPU."""
         rows = self._batches[self.done]
-        *inputs, target, weight = (x.index_select(0, rows) for x in self._data)
+        inputs, target, weight = _take(self._examples, rows)
         with _mixed_precision(rows.device):
             logits = self._forward(*inputs)  # (B, actions)
         losses = _cross_entropy(logits, target)  # (B,)
-        if weight.shape != losses.shape:  # the two would broadcast
-            raise ValueError(f"a batch's weights have shape {tuple(weight.shape)}: give one for each forecast")
         loss = (weight * losses).mean() * self._slice_weight  # which is 1 in a single process
 
         self.model.zero_grad()
         loss.backward()
         self._update()
         self.done += 1
-        if self.done == self.plan.steps and not all(x.isfinite().all() for x in (loss, *self.model.parameters())):
-            raise ValueError(f"training diverged at the rate {self.plan.rate:g}: lower it, or check the examples")
+        self._watch.after_step(self.done, loss.detach())  # ours: it raises an error if training has diverged
         return loss.detach()
 
     def _update(self) -> None:
@@ -274,6 +269,11 @@ class Trainer:
             groups = optimizer.state_dict()["param_groups"]
             entries = {parameter: under(f"{i}/{parameter}/") for group in groups for parameter in group["params"]}
             optimizer.load_state_dict({"state": entries, "param_groups": groups})
+
+
+def _take(examples: Examples, rows: Tensor) -> Examples:
+    inputs = tuple(x.index_select(0, rows) for x in examples.inputs)
+    return Examples(inputs, examples.target.index_select(0, rows), examples.weight.index_select(0, rows))
 
 
 def _cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
@@ -327,6 +327,47 @@ def _forecast_into(forecasts: Tensor, model: Any, inputs: list[Tensor]) -> Tenso
         batch = [x[start : start + size].to(device) for x in inputs]
         forecasts[start : start + size] = model(*batch).softmax(-1)
     return forecasts
+
+
+# Ours: noticing that training has diverged
+
+
+class _Diverged(ValueError):
+    """Training made the network far worse than it was at the start."""
+
+
+class _DivergenceWatch:
+    """A short run may learn nothing. But a run has diverged if its loss gets one nat worse than knowing nothing."""
+
+    def __init__(self, model: Any, examples: Examples, plan: Plan) -> None:
+        self.model = model
+        self.plan = plan
+        self.mean_weight = examples.weight.float().mean().clamp(min=1e-12)
+        n = len(examples.target)
+        self.sample = _take(examples, torch.arange(0, n, math.ceil(n / 256), device=examples.target.device))
+        self.untrained_loss = self.sample_loss()
+        self.recent_loss = self.untrained_loss  # a running mean, over about 50 steps
+
+    def after_step(self, done: int, loss: Tensor) -> None:
+        self.recent_loss = self.recent_loss.lerp((loss / self.mean_weight).float(), 1 / 50)
+        if done % 50 == 0 or done == self.plan.steps:  # only now and then, because reading a number makes a GPU wait
+            self.check(self.recent_loss)
+        if done == self.plan.steps:  # the last updates may have ruined the network too
+            self.check(self.sample_loss())
+
+    @torch.no_grad()
+    def sample_loss(self) -> Tensor:
+        """The mean loss on a few hundred examples, or that of the uniform forecast if that is higher."""
+        inputs, target, weight = self.sample
+        logits = self.model(*inputs)
+        loss = (weight * _cross_entropy(logits, target)).sum() / weight.sum().clamp(min=1e-12)
+        return loss.float().clamp(min=math.log(logits.shape[-1]))
+
+    def check(self, loss: Tensor) -> None:
+        is_finite = all(parameter.isfinite().all() for parameter in self.model.parameters())
+        if not (is_finite and loss <= self.untrained_loss + 1):
+            rate = self.plan.rate
+            raise _Diverged(f"training diverged to a loss of {loss:.3g} at the learning rate {rate:g}. Lower the rate.")
 
 
 # Ours: attention by distance
@@ -560,9 +601,35 @@ def _checked(config: Config, tokens: Any, labels: Any) -> tuple[Tensor, Tensor]:
     return tokens, labels.long()
 
 
+def _checked_examples(examples: Examples, device: torch.device) -> Examples:
+    """The examples as tensors on the device."""
+    *inputs, target, weight = (_tensor(x).to(device) for x in (*examples.inputs, examples.target, examples.weight))
+    shapes = [tuple(x.shape) for x in (*inputs, target, weight)]
+    if len({shape[:1] for shape in shapes}) > 1 or not weight.ndim:
+        raise ValueError(f"the inputs, the target and the weight have the shapes {shapes}. Give n of each.")
+    forecasts = target.shape[:-1] if target.is_floating_point() else target.shape
+    if weight.shape != forecasts:
+        raise ValueError(
+            f"the weights have shape {shapes[-1]}, and the target has shape {shapes[-2]}. Give the target as integers "
+            "or as distributions, and give the weights as one for each forecast."
+        )
+    return Examples(tuple(inputs), target if target.is_floating_point() else target.long(), weight)
+
+
+def _checked_attention_inputs(*inputs: Any) -> list[Tensor]:
+    q, k, v, bias = map(_tensor, inputs)
+    if not bias.is_floating_point():
+        raise ValueError(f"the bias holds {bias.dtype}. Give 0 where a key may be seen, and -inf where it may not.")
+    are_alike = min(q.ndim, k.ndim) > 1 and q.shape[-1] == k.shape[-1] and k.shape[:-1] == v.shape[:-1]
+    if not are_alike or bias.shape[-1:] != k.shape[-2:-1]:
+        shapes = [tuple(x.shape) for x in (q, k, v, bias)]
+        raise ValueError(f"the shapes are {shapes}. Give q (B, H, Q, d), k and v (B, H, T, d), and a bias (Q, T).")
+    return [q, k, v, bias]
+
+
 def _checked_tokens(config: Config, tokens: Any) -> Tensor:
     tokens = _tensor(tokens)
-    if tokens.ndim != 2:
+    if tokens.ndim != 2 or not tokens.shape[1]:
         raise ValueError(f"the tokens have shape {tuple(tokens.shape)}: give tokens (n, T)")
     if tokens.shape[1] > config.length:
         raise ValueError(f"sequences of {tokens.shape[1]} tokens are too long: raise the length of {config.length}")
@@ -579,9 +646,16 @@ def _checked_grid_inputs(config: Config, inputs: tuple[Any, ...]) -> list[Tensor
     tokens, at, *message = tensors
     _checked_tokens(config, tokens)
     _check_range("positions", at, config.length)
+    fits_the_message = not message or message[0].shape == (*at.shape, config.actions)
+    if tokens.shape[1] != config.length or at.ndim != 2 or not fits_the_message:
+        shapes = [tuple(x.shape) for x in tensors]
+        raise ValueError(
+            f"the inputs have the shapes {shapes}. "
+            f"Give tokens (n, {config.length}), at (n, Q), and a message (n, Q, {config.actions})."
+        )
     if message and (message[0] > 1.1).any():
         raise ValueError(f"the message holds {message[0].max():g}: give probabilities that sum to 1")
-    return tensors
+    return [tokens, at, *(x.float() for x in message)]
 
 
 def _check_range(name: str, values: Tensor, count: int) -> None:
@@ -594,12 +668,17 @@ def _check_range(name: str, values: Tensor, count: int) -> None:
 
 
 def _tensor(x: Any) -> Tensor:
+    """A tensor stays as it is. Arrays and lists become tensors, with the precision that the networks compute in."""
+    if isinstance(x, Tensor):
+        return x
     if hasattr(x, "iloc"):  # torch would read a pandas Series by its index, and not in its order
         x = x.to_numpy().tolist()
-    elif min(getattr(x, "strides", None) or [0]) < 0:  # a reversed array
+    elif min(getattr(x, "strides", None) or [0]) < 0:  # torch cannot read a reversed array
         x = x.copy()
     try:
         tensor = torch.as_tensor(x)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"this {type(x).__name__} is no array of numbers ({error}): number its entries") from None
-    return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32) else tensor  # torch cannot compare these
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"this {type(x).__name__} is no array of numbers ({error}). Give numbers.") from None
+    if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch cannot compare these
+        return tensor.long()
+    return tensor.float() if tensor.is_floating_point() else tensor

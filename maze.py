@@ -17,6 +17,7 @@ import math
 import re
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,13 @@ class Steps:
     maze: np.ndarray
     cell: np.ndarray
     move: np.ndarray  # the label: an index into MOVES
+
+    def __post_init__(self) -> None:
+        for name in "maze", "cell", "move":  # a frozen dataclass can only be changed in this way
+            object.__setattr__(self, name, _whole_numbers(getattr(self, name), f"steps.{name}"))
+        shapes = [self.maze.shape, self.cell.shape, self.move.shape]
+        if self.maze.ndim != 1 or len(set(shapes)) > 1:
+            raise ValueError(f"maze, cell and move have the shapes {shapes}. Give each one number for every step.")
 
 
 def generate(
@@ -57,10 +65,8 @@ def generate(
 
 def solve(walls: np.ndarray) -> Steps:
     """The steps of each maze's one solution."""
-    walls = np.asarray(walls, bool)
+    walls = _checked_walls(walls)
     size = walls.shape[-1]
-    if walls.shape[1:] != (size, size) or size not in SIZES:
-        raise ValueError(f"walls of shape {walls.shape}: give (mazes, size, size), with size {SIZES[0]} to {SIZES[-1]}")
     cells = _paths(size).cells[_solutions(walls)]  # (mazes, longest), padded with -1
     maze, t = np.nonzero(cells[:, 1:] >= 0)  # step t of a maze leads from its cell t to its cell t + 1
     stride = cells[maze, t + 1] - cells[maze, t]
@@ -70,14 +76,13 @@ def solve(walls: np.ndarray) -> Steps:
 
 def deal(walls: np.ndarray, agents: int = 2, rng: np.random.Generator | int | None = None) -> np.ndarray:
     """The owner of each cell, by a fair draw."""
-    return np.random.default_rng(rng).integers(agents, size=np.shape(walls), dtype=np.int8)
+    return np.random.default_rng(rng).integers(agents, size=_checked_walls(walls).shape, dtype=np.int8)
 
 
 def views(walls: np.ndarray, owner: np.ndarray, steps: Steps, agents: int = 2) -> list[np.ndarray]:
     """Each agent's view at every step."""
-    owners = np.max(owner, initial=0) + 1
-    if owners > agents:
-        raise ValueError(f"the cells were dealt among {owners} agents, not {agents}: pass agents={owners}")
+    walls = _checked_walls(walls)
+    owner = _checked_owner(owner, walls, steps, agents)
     symbols = np.where(walls, np.int8(_WALL), np.int8(_OPEN))
     result = []
     for agent in range(agents):
@@ -99,19 +104,14 @@ def serialise(view: np.ndarray, message: np.ndarray | None, digits: int = 4) -> 
         #?.        are the characters  .@?#?.?.*25700500=
         ?.*
     """
-    if view.ndim != 2:
-        raise ValueError(f"the view has shape {view.shape}: give a row for each step, such as view[:1]")
-    if message is not None and np.shape(message) != (len(view), 4):
-        raise ValueError(f"the message has shape {np.shape(message)}: give four probabilities for each step")
-    if message is not None and not 0 <= np.min(message) <= np.max(message) <= 1.001:
-        raise ValueError(f"the message runs from {np.min(message):g} to {np.max(message):g}: give probabilities")
+    view = _checked_view(view)
     cells = view[:, :-1].astype(np.int8)  # (steps, size²)
     walker = view[:, -1]
     cells[:, 0] = _OPEN  # the start is an open cell once it is left
     cells[np.arange(len(view)), walker] = _WALKER
     text = [cells]
     if message is not None:
-        for p in np.transpose(message):
+        for p in _checked_message(message, len(view)).T:
             number = (p.astype(float) * 10**digits).round()
             number = np.minimum(number, 10**digits - 1)  # 1.00 is written as .99
             text.append(CHARACTERS.index("0") + _digits(number, digits))
@@ -127,6 +127,7 @@ def _digits(number: np.ndarray, count: int) -> np.ndarray:
 
 def success(forecast: np.ndarray, steps: Steps) -> np.ndarray:
     """§5.1: for each maze, whether every move on its solution was right. A forecast of NaN is wrong."""
+    forecast = _row_for_each_step(forecast, len(steps.move), "the forecast")
     wrong = (forecast.argmax(1) != steps.move) | np.isnan(forecast).any(1)
     return np.bincount(steps.maze, wrong) == 0
 
@@ -246,8 +247,9 @@ def walker_last(text: np.ndarray, view: np.ndarray) -> np.ndarray:
 
         .@?#?.?.*25700500=   becomes   .*.?.?#?@25700500=
     """
+    view = _checked_view(view)
+    text = _checked_text(text, view).copy()
     cells = view.shape[1] - 1
-    text = text.copy()
     for cell in range(cells):
         here = view[:, -1] == cell  # the steps on which the walker stands in this cell
         walker_first = np.roll(text[here, :cells], -cell, axis=1)
@@ -287,6 +289,7 @@ def grid_tokens(view: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     Returns the cells (sequences, size²), and the rows of `view` that each serves (sequences, 2 size),
     padded with -1. The few solutions that are longer take a second sequence.
     """
+    view = _checked_view(view)
     cells = view[:, :-1]
     row = np.arange(len(view))
     slots = 2 * math.isqrt(view.shape[1])
@@ -308,12 +311,17 @@ class FileError(ValueError):
 
 def draw(view: np.ndarray) -> list[str]:
     """The rows of one step's view, in SYMBOLS."""
+    view = _array(view, "the view")
+    if view.ndim != 1:
+        raise ValueError(f"the view has shape {view.shape}. Give the view of one step, such as view[0].")
+    [view] = _checked_view(view[None])
     size = math.isqrt(len(view))
     return ["".join(SYMBOLS[cell] for cell in row) for row in view[:-1].reshape(size, size)]
 
 
 def dumps(walls: np.ndarray) -> str:
     """A maze file: on each line the cells row by row, `=`, and the solution in the letters d, r, u, l."""
+    walls = _checked_walls(walls)
     steps = solve(walls)
     solutions = np.split(steps.move, np.flatnonzero(np.diff(steps.maze)) + 1)
     lines = []
@@ -384,3 +392,76 @@ def _read_maze(rows: list[tuple[int, str]], size: int) -> np.ndarray:
     if stated not in ("", solution):
         raise FileError(f"line {number}: the solution is {solution}, not {stated!r}: correct it, or leave it out")
     return walls
+
+
+# Helpers: each takes an argument in its documented form, or says what to give instead
+
+
+def _array(x: Any, name: str) -> np.ndarray:
+    if hasattr(x, "columns"):  # nothing here reads column names, so their order would decide silently
+        raise ValueError(f"{name} is a {type(x).__name__}. Give an array, such as frame[columns].to_numpy().")
+    try:
+        array = np.asarray(x)
+    except (TypeError, ValueError, RuntimeError) as error:  # such as a tensor that is on a GPU, or needs gradients
+        raise ValueError(f"NumPy cannot read {name}: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} holds values of type {array.dtype}. Give an array of numbers.")
+    return array
+
+
+def _whole_numbers(x: Any, name: str) -> np.ndarray:
+    array = _array(x, name)
+    if array.min(initial=0) < 0 or (array.dtype.kind == "f" and (array != array.round()).any()):
+        raise ValueError(f"{name} runs from {array.min()} to {array.max()}. Give whole numbers from 0 up.")
+    return array if array.dtype.kind == "i" else array.astype(int)
+
+
+def _checked_walls(walls: Any) -> np.ndarray:
+    walls = _array(walls, "the array of walls")
+    if walls.ndim != 3 or walls.shape[1] != walls.shape[2] or walls.shape[1] not in SIZES:
+        sizes = f"{SIZES[0]} to {SIZES[-1]}"
+        raise ValueError(f"the walls have shape {walls.shape}. Give (mazes, size, size), with a size from {sizes}.")
+    return walls.astype(bool, copy=False)
+
+
+def _checked_owner(owner: Any, walls: np.ndarray, steps: Steps, agents: int) -> np.ndarray:
+    """`owner` has the shape of the walls, or is one (size, size) grid that serves all mazes."""
+    owner = _whole_numbers(owner, "owner")
+    if owner.shape not in (walls.shape, walls.shape[1:]):
+        raise ValueError(f"owner has shape {owner.shape}. Give it the shape of the walls, which is {walls.shape}.")
+    if steps.maze.max(initial=-1) >= len(walls):
+        raise ValueError(f"the steps belong to more than these {len(walls)} mazes. Give solve(walls) as the steps.")
+    owners = owner.max(initial=0) + 1
+    if owners > agents:
+        raise ValueError(f"the cells were dealt among {owners} agents, and not {agents}, so pass agents={owners}.")
+    return owner
+
+
+def _checked_view(view: Any) -> np.ndarray:
+    view = _whole_numbers(view, "the view")
+    if view.ndim != 2 or view.shape[1] - 1 not in [size**2 for size in SIZES]:
+        raise ValueError(f"the view has shape {view.shape}. Give (steps, size² + 1), as views() returns it.")
+    if view[:, :-1].max(initial=0) >= len(SYMBOLS) or view[:, -1].max(initial=0) >= view.shape[1] - 1:
+        raise ValueError(f"the view holds numbers up to {view.max()}, which are not cells. Make it with views().")
+    return view
+
+
+def _checked_text(text: Any, view: np.ndarray) -> np.ndarray:
+    text = _array(text, "the text")
+    if text.ndim != 2 or len(text) != len(view) or text.shape[1] < view.shape[1]:
+        raise ValueError(f"the text has shape {text.shape}. Give what serialise() returns for these {len(view)} steps.")
+    return text
+
+
+def _checked_message(message: Any, steps: int) -> np.ndarray:
+    p = _row_for_each_step(message, steps, "the message")
+    if not 0 <= p.min(initial=0) <= p.max(initial=0) <= 1.001:
+        raise ValueError(f"the message runs from {p.min():g} to {p.max():g}, so give probabilities instead.")
+    return p
+
+
+def _row_for_each_step(x: Any, steps: int, name: str) -> np.ndarray:
+    p = _array(x, name)
+    if p.shape != (steps, len(MOVES)):
+        raise ValueError(f"{name} has shape {p.shape}. Give four probabilities for each of the {steps} steps.")
+    return p

@@ -11,6 +11,7 @@ There are two actions, so a forecast is (1 − p, p).
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,7 @@ def warm_up(epsilon: float = 0.05) -> tuple[list[np.ndarray], np.ndarray, np.nda
 
 def check(alphas: np.ndarray) -> None:
     """Refuse weights for which p* is not a probability."""
+    alphas = _weights(alphas)
     for alpha in alphas:
         if not alpha > 0:
             raise ValueError(f"weight {alpha:g} is not positive: every α must be above 0")
@@ -57,16 +59,16 @@ def sample(n: int, bits: int, rng: np.random.Generator | int | None = None) -> n
 
 def views(bits: np.ndarray, agents: int = 2) -> list[np.ndarray]:
     """Alice sees the odd bits, and Bob the even ones."""
+    bits = _checked_bits(bits)
     return [bits[:, agent::agents] for agent in range(agents)]
 
 
 def posterior(bits: np.ndarray, alphas: np.ndarray) -> np.ndarray:
     """The forecast that the first k bits justify: p* if they are all, and Theorem 3.2's p_k if not."""
-    bits = np.asarray(bits)
-    if bits.ndim != 2 or bits.shape[1] > len(alphas):
-        raise ValueError(f"the bits have shape {bits.shape}: give (worlds, k), with k at most {len(alphas)}")
-    if (np.abs(bits) != 1).any():
-        raise ValueError(f"a bit is {bits[np.abs(bits) != 1][0]}: use −1 and +1, which is 2 * b - 1 for 0 and 1")
+    bits = _checked_bits(bits)
+    alphas = _weights(alphas)
+    if bits.shape[1] > len(alphas):
+        raise ValueError(f"the bits have shape {bits.shape}. Give (worlds, k), with k at most {len(alphas)}.")
     signs = bits.cumprod(1, dtype=np.int8)  # S_1 to S_k
     return _forecast(_chance(signs, alphas))
 
@@ -74,7 +76,7 @@ def posterior(bits: np.ndarray, alphas: np.ndarray) -> np.ndarray:
 def _chance(signs: np.ndarray, alphas: np.ndarray) -> np.ndarray:
     """1/2 + Σ α_j S_j. einsum never makes a float copy of the signs, which would be eight times their size."""
     k = signs.shape[1]
-    return 0.5 + np.einsum("nk,k->n", signs, np.asarray(alphas, float)[:k])
+    return 0.5 + np.einsum("nk,k->n", signs, alphas[:k])
 
 
 def _forecast(p: np.ndarray) -> np.ndarray:
@@ -83,7 +85,7 @@ def _forecast(p: np.ndarray) -> np.ndarray:
 
 def distinct_sums(alphas: np.ndarray) -> bool:
     """Assumption 3.1: distinct prefixes give distinct partial sums."""
-    sums, _ = _partial_sums(alphas)
+    sums, _ = _partial_sums(_weights(alphas))
     return bool((np.diff(sums) > _TIE).all())
 
 
@@ -97,7 +99,7 @@ def _partial_sums(alphas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def excess_loss(alphas: np.ndarray, k: int) -> float:
     """Theorem 3.2: after round k, the squared loss exceeds the full-information Bayes risk by Σ_{j>k} α_j²."""
-    return float(np.sum(np.square(alphas[k:])))
+    return float(np.sum(np.square(_weights(alphas)[k:])))
 
 
 # App. D's receiver takes a report for honest, and snaps it to the nearest message that honesty allows.
@@ -105,14 +107,16 @@ def excess_loss(alphas: np.ndarray, k: int) -> float:
 
 def trusting(alphas: np.ndarray, k: int, agents: int = 2) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
     """Round k's speaker: it reads S_{k−1} off the message, and adds its own term α_k S_k."""
+    alphas = _weights(alphas)
 
     def speak(view: np.ndarray, received: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        view = _checked_bits(view)
         p = np.array(0.5)  # p_{k−1}
         sign = np.array(1)  # S_{k−1}
         if received is not None:
             sums, signs = _partial_sums(alphas[: k - 1])
             midpoints = (sums[1:] + sums[:-1]) / 2
-            nearest = np.searchsorted(midpoints, received[:, 1])
+            nearest = np.searchsorted(midpoints, _second_column(received, len(view)))
             p = sums[nearest]
             sign = signs[nearest]
         own_bit = view[:, (k - 1) // agents]  # b_k
@@ -126,14 +130,16 @@ def snapping(alpha: float) -> Callable[[np.ndarray, np.ndarray | None], np.ndarr
     """Decode a report as the nearer of p_{k−1} ± α_k. A tie goes to the lower."""
 
     def snap(report: np.ndarray, previous: np.ndarray | None) -> np.ndarray:
-        p = 0.5 if previous is None else previous[:, 1]
-        return _forecast(p + np.where(report[:, 1] > p + _TIE, alpha, -alpha))
+        reported = _second_column(report)
+        p = 0.5 if previous is None else _second_column(previous, len(reported))
+        return _forecast(p + np.where(reported > p + _TIE, alpha, -alpha))
 
     return snap
 
 
 def snapping_penalty(alphas: np.ndarray, confidence: float, anchoring: float) -> float | None:
     """App. D: snapping costs 2 α_2² in round 2 if |c + λ − 1| α_1 > c α_2, and nothing below. None at a tie."""
+    alphas = _weights(alphas)
     margin = abs(confidence + anchoring - 1) * alphas[0] - confidence * alphas[1]
     if abs(margin) <= _TIE:
         return None
@@ -153,8 +159,42 @@ def halving(bits: int) -> np.ndarray:
 
 def tokens(view: np.ndarray, received: np.ndarray | None, digits: int = 2) -> np.ndarray:
     """The speaker's bits as 0 and 1, then the decimals of the p that it received."""
-    p = np.full(len(view), 0.5) if received is None else received[:, 1].astype(float)
+    view = _checked_bits(view)
+    p = np.full(len(view), 0.5) if received is None else _second_column(received, len(view))
     # Cut, not rounded: halving weights give p_1 = 0.745, and a model's noise would decide between 74 and 75.
     number = (p * 10**digits).clip(0, 10**digits - 1).astype(int)
     decimals = [number // 10**power % 10 for power in reversed(range(digits))]
     return np.column_stack([view > 0, *decimals]).astype(np.uint8)
+
+
+# Helpers: each takes an argument in its documented form, or says what to give instead
+
+
+def _array(x: Any, name: str, dimensions: int) -> np.ndarray:
+    try:
+        array = np.asarray(x)
+    except (TypeError, ValueError, RuntimeError) as error:  # such as a tensor that is on a GPU, or needs gradients
+        raise ValueError(f"NumPy cannot read {name}: {error}") from None
+    if array.ndim != dimensions or array.dtype.kind not in "biuf":
+        form = "a list of numbers" if dimensions == 1 else "a row of numbers for each world"
+        raise ValueError(f"{name} have shape {array.shape} and type {array.dtype}. Give {form}.")
+    return array
+
+
+def _weights(alphas: Any) -> np.ndarray:
+    return _array(alphas, "the weights", dimensions=1).astype(float)
+
+
+def _checked_bits(bits: Any) -> np.ndarray:
+    bits = _array(bits, "the bits", dimensions=2)
+    if (np.abs(bits) != 1).any():
+        raise ValueError(f"a bit is {bits[np.abs(bits) != 1][0]}. Use −1 and +1, which is 2 * b - 1 for 0 and 1.")
+    return bits
+
+
+def _second_column(forecast: Any, worlds: int | None = None) -> np.ndarray:
+    """The p of each forecast (1 − p, p)."""
+    p = _array(forecast, "the forecasts", dimensions=2)
+    if p.shape[1] != 2 or worlds not in (None, len(p)):
+        raise ValueError(f"the forecasts have shape {p.shape}. Give one row (1 − p, p) for each world.")
+    return p[:, 1].astype(float)

@@ -336,7 +336,7 @@ class TestNetworks:
                 lambda: gpt.Trainer(
                     gpt.CausalGPT(TEXT), random_examples(TEXT)._replace(target=torch.ones(3)), gpt.Plan(1, 1, 0.01)
                 ),
-                "give n of each",
+                "n of each",
             ),
         ],
     )
