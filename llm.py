@@ -22,6 +22,7 @@ from __future__ import annotations
 
 import json
 import re
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -109,7 +110,7 @@ def _message_in_words(protocol: str, received: Any, digits: int) -> str:
         return HEARD["full"].format("\n".join(quoted))
     if protocol == "action" and isinstance(received, str) and received in MOVES:
         return HEARD["action"].format(received)
-    p = np.asarray(received)
+    p = _array(received, "the message")
     if p.shape != (len(MOVES),) or p.dtype.kind not in "biuf" or np.isnan(p).any():
         raise ChatError(f"the message {received!r:.60} is no forecast: give a number for each of {', '.join(MOVES)}")
     if protocol == "action":
@@ -152,6 +153,7 @@ def speaker(
     schema = None
     if structured:  # ours: the server holds its replies to JSON
         schema = _schema(protocol, actions)
+    repeats = _Repeats(client)
 
     def default_prompt(situation: Situation, received: Any) -> str:
         return _maze_prompt(situation, protocol, received, digits)
@@ -169,6 +171,7 @@ def speaker(
         reading, text = client._first_readable(call.prompt, draw, schema, attempts, read, reader)
         if reading is None:
             return None, None
+        repeats.add(call, text or "")
         if isinstance(reading, dict):
             return [reading[action] for action in actions], text
         if prompt is None:  # a list, as releases up to 3.0 stored it. The maze's moves have only one order.
@@ -178,6 +181,7 @@ def speaker(
     def speak(views: Sequence[Any], received: Any) -> tuple[np.ndarray, Any]:
         calls = _calls(prompt or default_prompt, views, received, samples)
         replies = client.map(ask, calls)
+        repeats.check(limit=9)  # that is ten equal samples of one prompt
 
         readable: dict[int, list[Any]] = {call.world: [] for call in calls}
         responses: list[str | None] = [None] * len(views)
@@ -202,6 +206,9 @@ def speaker(
 
 def rare_action_rule(p: np.ndarray, previous: Any = None) -> np.ndarray:
     """App. E.3's baseline: a forecast whose mode is up or left becomes (0.5, 0.5, 0, 0)."""
+    p = _array(p, "the forecast")
+    if p.ndim > 2 or p.shape[-1:] != (len(MOVES),) or p.dtype.kind not in "biuf":
+        raise ChatError(f"the forecast has shape {p.shape}. Give rows with a number for each of {', '.join(MOVES)}.")
     mode = np.argmax(p, axis=-1)
     is_rare = (mode == MOVES.index("up")) | (mode == MOVES.index("left"))
     return np.where(is_rare[..., None], [0.5, 0.5, 0, 0], p)
@@ -244,12 +251,49 @@ def _calls(prompt: Callable[[Any, Any], str], views: Sequence[Any], received: An
     return calls
 
 
+class _Repeats:
+    """Stops a run under "sampled" if the samples are not independent: the server repeats every long reply exactly."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._first: dict[str, tuple[int, str]] = {}  # the number and the text of each conversation's first sample
+        self._long_repeats = 0
+        self._some_differ = False
+        self._lock = threading.Lock()
+
+    def add(self, call: _Call, reply: str) -> None:
+        conversation = json.dumps([call.prompt, call.draw])
+        with self._lock:
+            first_sample, first_reply = self._first.setdefault(conversation, (call.sample, reply))
+            self._some_differ |= reply != first_reply
+            self._long_repeats += call.sample != first_sample and len(reply) >= 100  # short replies often agree
+        self.check(limit=50)
+
+    def check(self, limit: int) -> None:
+        is_stored_run = self._client.usage["earlier_readings"] > 0  # it must replay as its release played it
+        if self._long_repeats >= limit and not self._some_differ and not is_stored_run:
+            raise ChatError(
+                "all samples of each prompt are identical, word for word, so their frequencies mean nothing. The "
+                "server ignores the seed, or samples at a temperature of 0. Correct that, and then use another cache "
+                "(--out), because this one holds the identical replies."
+            )
+
+
 def _is_missing(message: Any) -> bool:
     """No text, or a forecast of NaN."""
     if message is None:
         return True
-    p = np.asarray(message)
+    p = _array(message, "a message")
     return p.dtype.kind == "f" and bool(np.isnan(p).any())
+
+
+def _array(x: Any, name: str) -> np.ndarray:
+    if hasattr(x, "keys") or hasattr(x, "columns"):  # nothing here reads names, so their order would decide silently
+        raise ChatError(f"{name} is a {type(x).__name__}. Give an array, with the actions in their order.")
+    try:
+        return np.asarray(x)
+    except (TypeError, ValueError, RuntimeError) as error:  # such as a tensor that is on a GPU, or needs gradients
+        raise ChatError(f"NumPy cannot read {name}: {error}") from None
 
 
 def _unnamed_reading(

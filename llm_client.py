@@ -47,7 +47,8 @@ _LONGEST_WAIT = 120  # seconds, which outlasts any limit per minute
 _TICK = 0.2  # seconds. On Windows, Ctrl-C is only noticed between waits.
 _POLL = 0.01  # seconds between a worker's checks for its turn
 _DEFAULTS = {"temperature": 1.0, "reasoning_effort": "low"}  # the user did not choose these, so they may be left out
-_BAD_REQUEST = (400, 422)
+_MAY_REFUSE_A_SETTING = (400, 422, 500)
+_PROBE = [{"role": "user", "content": "Say OK."}]
 _NO_ACCESS = (403, 404)
 _RATE_LIMIT = (402, 429)
 _ALL_REJECTED = "the server rejects every prompt ({}): put that right, and run again to go on from here"
@@ -77,6 +78,7 @@ class Client:
     `system` is a system message to send before every prompt. max_calls=0 replays the cache, and writes nothing.
     `usage` counts calls (cached or not), their tokens and retries, and the truncated and rejected ones, whose reasons
     are in `rejections`. Its `sent` and `sent_tokens` are the requests that this client sent, and what they cost.
+    Its `earlier_readings` were stored by an earlier release, and its `changed_readings` would be read differently now.
     `dropped` names the settings that the server does not take. If max_tokens is one, max_completion_tokens is sent.
     """
 
@@ -110,6 +112,7 @@ class Client:
             self._settings["reasoning_effort"] = reasoning_effort
 
         self._connection = _Connection(self.base_url, api_key, workers, timeout, self.count)
+        self._connection.try_other_settings = self._drop_refused_settings
         self._cache = _Cache(cache, read_only=max_calls == 0)
         # What a server takes depends on the other settings: reasoning rules out a temperature.
         self._endpoint = json.dumps([self.base_url, self._settings], sort_keys=True)
@@ -118,7 +121,8 @@ class Client:
         self._batch = _Batch()
         self._thread = threading.local()
         self._lock = threading.Lock()
-        self._probing = threading.Lock()
+        self._probing = threading.RLock()
+        self._tried_settings: set[int] = set()  # the statuses for which other settings have been tried
         self._retrying = threading.Lock()
         self._call_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -211,10 +215,11 @@ class Client:
                 break
             key, _ = self._call(prompt, [*draw, attempt], schema)
             reading, text = read(reply.text)
-            query = "SELECT reading FROM readings WHERE key = ?"
-            stored = self._cache.read(query, key + reader) or self._cache.read(query, key)  # 3.0 named no reader
+            stored = self._cache.reading(key + reader) or self._cache.reading(key)  # 3.0 named no reader
             if stored:
-                reading = json.loads(stored[0])
+                self.count("earlier_readings", stored.is_from_earlier_release)
+                self.count("changed_readings", not _is_same_reading(stored.reading, reading))
+                reading = stored.reading
             else:
                 self._cache.write("REPLACE INTO readings VALUES (?, ?)", key + reader, json.dumps(reading))
             if reading is not None:
@@ -273,34 +278,47 @@ class Client:
             if self._connection.answered_at > failed_at:  # another worker's probe has just succeeded
                 return
             for retry in range(3):
-                probe = _as_probe(body)
-                response = self._connection.send(probe, self.dropped)
+                response = self._connection.send(_as_probe(body), self.dropped)
                 if response.reply:
                     return
                 if response.status in _NO_ACCESS or retry == 2:
                     raise self._connection.error(response, body)
-                if response.status in _BAD_REQUEST and retry == 0 and not self._connection.answered_at:
-                    self._drop_refused_settings(probe)
                 self._connection.stop.wait(response.wait or _back_off(retry))
 
-    def _drop_refused_settings(self, probe: _Request) -> None:
+    def _drop_refused_settings(self, probe: _Request, status: int) -> None:
         """Servers word their refusals freely, so find by trial the fewest optional settings that must be left out."""
         probe = probe | {"max_tokens": 16}  # so that a cap that is too large is not taken for a refused name
         defaults = [name for name in _DEFAULTS if probe.get(name) == _DEFAULTS[name]]
         optional = ["seed", *defaults, "max_tokens"]
         subsets = (set(names) for n in range(len(optional)) for names in itertools.combinations(optional, n + 1))
-        refused = next((names for names in subsets if self._connection.send(probe, names).status == 200), None)
-        # The full probe is sent once more, in case its failure had nothing to do with the settings.
-        if refused and self._connection.send(probe, set()).status in _BAD_REQUEST:
-            for name in sorted(refused - self.dropped):
-                remedy = "Sending it as max_completion_tokens" if name == "max_tokens" else "Going on without it"
-                _log.warning("The server does not take %s. %s.", name, remedy)
-                self._cache.write("REPLACE INTO dropped VALUES (?, ?)", self._endpoint, name)
-                self.dropped.add(name)
+
+        def status_without(names: set[str]) -> int:
+            return self._connection.send(probe, names, expected=status).status
+
+        with self._probing:
+            if status in self._tried_settings:
+                return
+            self._tried_settings.add(status)
+            refused = next((names for names in subsets if status_without(names) == 200), None)
+            # The full probe must still fail, and more than once, or its failure had nothing to do with the settings.
+            if refused and all(status_without(set()) == status for _ in range(4)):
+                for name in sorted(refused - self.dropped):
+                    remedy = "Sending it as max_completion_tokens" if name == "max_tokens" else "Going on without it"
+                    _log.warning("The server does not take %s. %s.", name, remedy)
+                    self._cache.write("REPLACE INTO dropped VALUES (?, ?)", self._endpoint, name)
+                    self.dropped.add(name)
 
 
 def _as_probe(body: _Request) -> _Request:
-    return body | {"messages": [{"role": "user", "content": "Say OK."}], "seed": random.getrandbits(28)}
+    return body | {"messages": _PROBE, "seed": random.getrandbits(28)}
+
+
+def _is_same_reading(stored: Any, today: dict[str, float] | None) -> bool:
+    """A reading is None, or each action's probability. Releases up to 3.0 stored those without the actions' names."""
+    if stored is None or today is None:
+        return stored is today
+    named = stored if isinstance(stored, dict) else dict(zip(today, stored, strict=False))
+    return all(abs(named.get(action, 0) - p) < 1e-9 for action, p in today.items())
 
 
 class _Batch:
@@ -332,14 +350,20 @@ def resolve_url(base_url: str | None = None) -> str:
 
 # One request
 
-_NO_RESPONSE = 0  # these two stand in for an HTTP status
+_NO_RESPONSE = 0  # these four stand in for an HTTP status
 _TIMED_OUT = 1
+_UNTRUSTED = 2
+_PROMPT_CUT = 3
+_FATAL = (_TIMED_OUT, _UNTRUSTED, _PROMPT_CUT, 401)  # sending the request again would not help
 _ADVICE = {
-    (_TIMED_OUT,): "lower workers (--workers) or raise timeout (--timeout)",
-    (200, 400, 413, 422): "put that right, or check that the server takes {settings} and any JSON schema",
-    (401, 403): "check that OPENAI_API_KEY is set, and may use this model",
-    (402, 429): "check the account's quota, credit and limits",
-    (301, 302, 307, 308, 404, 405): "no model {model!r} there: check it, and the /v1",
+    (_TIMED_OUT,): "Lower workers (--workers) or raise timeout (--timeout)",
+    (_UNTRUSTED,): "If you trust this server, set REQUESTS_CA_BUNDLE to the file with its authority's certificate",
+    (_PROMPT_CUT,): "Raise the server's context length (in Ollama, with OLLAMA_CONTEXT_LENGTH)",
+    (200, 400, 413, 422): "Put that right, or check that the server takes {settings} and any JSON schema",
+    (500,): "Read the server's log, and check that it takes {settings}",
+    (401, 403): "Check that OPENAI_API_KEY is set, and that this key may use the model",
+    (402, 429): "Check the account's quota, credit and limits",
+    (301, 302, 307, 308, 404, 405): "The server has no model {model!r} at that address. Check the name, and the /v1",
 }
 
 
@@ -348,7 +372,7 @@ class _Response(NamedTuple):
     reason: str = ""  # what the server says about a failure
     reply: Reply | None = None
     wait: float = 0  # the seconds that the server asks to wait
-    is_fatal: bool = False  # no other request would succeed either
+    is_out_of_quota: bool = False  # OpenAI says this of an empty account, and DashScope of its limit per minute
 
 
 class _Connection:
@@ -375,17 +399,19 @@ class _Connection:
         self._has_responded = False  # with any status, so the address is right
         self._trouble_since = math.inf
         self._pace = _Pace()
+        self.try_other_settings: Callable[[_Request, int], None] = lambda probe, status: None
 
-    def send(self, body: _Request, without: set[str], tries: int = 3) -> _Response:
+    def send(self, body: _Request, without: set[str], tries: int = 3, expected: int | None = None) -> _Response:
         """One request, sent again while the server is in trouble. The seed stays, so an outage changes no reply.
 
         A failure is the request's own, and is returned, if it comes after `tries` tries and after a probe's success.
+        A failure with the `expected` status is returned at once.
         """
         failures = 0
         probe_succeeded = False
         while True:
-            response = self._send_once(body, without)
-            if not self._is_trouble(response):
+            response = self._send_once(body, without, expected)
+            if response.status == expected or not self._is_trouble(response):
                 return response
             if response.status in _RATE_LIMIT:  # a limit lets some requests through, so a probe would show nothing
                 probe_succeeded = False
@@ -397,7 +423,7 @@ class _Connection:
             if failures > 1:
                 probe_succeeded = self._send_once(_as_probe(body), without).reply is not None
 
-    def _send_once(self, body: _Request, without: set[str]) -> _Response:
+    def _send_once(self, body: _Request, without: set[str], expected: int | None = None) -> _Response:
         """One request in its turn. Only a timeout repeats it, once. After trouble, this waits before it returns."""
         request = {name: value for name, value in body.items() if name not in without} | {"stream": False}
         if "max_tokens" in without:  # never dropped: OpenAI's reasoning models take it under another name
@@ -409,12 +435,15 @@ class _Connection:
             response = self._within_timeout(request)
             if response.status != _TIMED_OUT:
                 break
-        if response.is_fatal or response.status == _TIMED_OUT:
+        is_empty_account = response.is_out_of_quota and not self.answered_at
+        if response.status in _FATAL or is_empty_account or response.wait > _LONGEST_WAIT:
             raise self.error(response, body)
         if response.reply:
             self.answered_at = time.monotonic()
             self._pace.answered()
-        if not self._is_trouble(response):
+        elif body.get("messages") == _PROBE and response.status in _MAY_REFUSE_A_SETTING and not self.answered_at:
+            self.try_other_settings(body, response.status)  # this may add names to `without`
+        if response.status == expected or not self._is_trouble(response):
             self._trouble_since = math.inf
             return response
 
@@ -437,13 +466,13 @@ class _Connection:
     def error(self, response: _Response, body: _Request) -> ChatError:
         """The error that stops the run: the server's reason, and what to do."""
         settings = ", ".join(f"{name}={body[name]}" for name in ("model", "max_tokens", *_DEFAULTS) if name in body)
-        advice = "check the address and that the server is running"
+        advice = "Check the address, and check that the server is running"
         for statuses, template in _ADVICE.items():
             if response.status in statuses:
                 advice = template.format(settings=settings, model=body["model"])
         if response.wait > _LONGEST_WAIT:
-            advice = f"wait {response.wait:.0f} s"
-        return ChatError(f"{self.url} fails ({response.reason}): {advice}, and run again to go on from here")
+            advice = f"The server asks you to wait {response.wait:.0f} s"
+        return ChatError(f"{self.url} fails ({response.reason}). {advice}. Then run again to continue from here.")
 
     def _within_timeout(self, request: _Request) -> _Response:
         """Post from another thread. requests only times each read, so a server that trickles bytes never trips it."""
@@ -462,8 +491,10 @@ class _Connection:
             raw = self.session.post(url, json=request, timeout=(5, self._read_timeout), allow_redirects=False)
             self._has_responded = True
             response, tokens = _parse(raw, request, self._key)
-        except Exception as error:
-            return _Response(_NO_RESPONSE, type(error).__name__)  # its text could quote the key
+        except Exception as error:  # its text is never shown, because it could quote the key
+            if "certificate" in str(error).lower():
+                return _Response(_UNTRUSTED, "its certificate could not be verified")
+            return _Response(_NO_RESPONSE, type(error).__name__)
         self._count("sent_tokens", tokens)
         return response
 
@@ -537,6 +568,10 @@ def _parse(raw: requests.Response, request: _Request, key: str) -> tuple[_Respon
     tokens = _number(_field(data, "usage", "total_tokens"))
     error = _field(data, "error") or _field(data, "choices", 0, "error")
     if raw.status_code == 200 and not error and _field(data, "choices", 0):
+        read = _number(_field(data, "usage", "prompt_tokens"))
+        words = sum(len(message["content"].split()) for message in request["messages"])
+        if words > 500 and 0 < read < 0.9 * words:  # a long prompt has at least about one token for each word
+            return _Response(_PROMPT_CUT, f"the server cut a prompt of {words:,} words to {read:,} tokens"), tokens
         reply = _completion(data, request)
         if not reply.rejected:
             return _Response(200, reply=replace(reply, text=_hide_key(reply.text, key), tokens=tokens)), tokens
@@ -549,9 +584,8 @@ def _parse(raw: requests.Response, request: _Request, key: str) -> tuple[_Respon
     line = "".join(filter(str.isprintable, " ".join(message.split())))
     if status == 400 and re.search(r"(?i)(higher|increase|increasing)\W+(the )?max_|output limit was reached", line):
         return _Response(200, reply=Reply("", truncated=True)), tokens  # gpt-5 reports its token cap as an error
-    wait = _demanded_wait(raw)
-    is_fatal = status == 401 or "insufficient_quota" in line or wait > _LONGEST_WAIT
-    return _Response(status, f"HTTP {status}: {line[:300] or 'no reason given'}", wait=wait, is_fatal=is_fatal), tokens
+    reason = f"HTTP {status}: {line[:300] or 'no reason given'}"
+    return _Response(status, reason, wait=_demanded_wait(raw), is_out_of_quota="insufficient_quota" in line), tokens
 
 
 def _demanded_wait(raw: requests.Response) -> float:
@@ -582,7 +616,7 @@ def _completion(data: Any, request: _Request) -> Reply:
         written = max(written, _number(_field(usage, "total_tokens")) - read)
     ending = str(_field(data, "choices", 0, "finish_reason") or "stop").lower()
     is_counted = read or _field(usage, "completion_tokens") is not None
-    if ending == "length" and is_counted and written < cap - 4:  # a count may leave out a few special tokens
+    if ending == "length" and is_counted and written < max(cap - 100, cap / 2):  # Gemini stops a little below the cap
         return Reply("", rejected=f"the server's context is full after {written} of {cap} tokens: enlarge it")
     if ending == "length" or written == cap:
         return Reply(text, truncated=True)
@@ -594,9 +628,13 @@ def _completion(data: Any, request: _Request) -> Reply:
 
 
 def _hide_key(text: str, key: str) -> str:
-    """Hide each word that holds 12 characters of the key, or all of a shorter one. "ollama" is too short to hide."""
+    """Hide each word that holds 12 characters of the key, or all of a shorter key.
+
+    A dummy key, such as "ollama" or "anything", is an ordinary word, and so it stays. No word has 20 letters.
+    """
     length = min(max(len(key), 8), 12)
-    return _hide_words(text, [key[i : i + length] for i in range(len(key) - length + 1)])
+    pieces = [key[i : i + size] for size in (length, 20) for i in range(len(key) - size + 1)]
+    return _hide_words(text, [piece for piece in pieces if not re.fullmatch("[A-Za-z][a-z]{,18}|[A-Z]{,19}", piece)])
 
 
 def _hide_key_in_error(text: str, key: str) -> str:
@@ -641,12 +679,24 @@ def _number(value: Any) -> int:
 # The cache
 
 _FORMAT = 1
+_RELEASE = "3.2"
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, reply TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS readings (key TEXT PRIMARY KEY, reading TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS dropped (endpoint TEXT, name TEXT, PRIMARY KEY (endpoint, name));
+CREATE TABLE IF NOT EXISTS upgrades (release TEXT PRIMARY KEY, last_reply INTEGER, last_reading INTEGER);
 PRAGMA synchronous = NORMAL;
 """
+# The first time that a release opens a cache, it notes which rows were there already.
+_UPGRADE = """
+INSERT OR IGNORE INTO upgrades
+VALUES (?, (SELECT ifnull(max(rowid), 0) FROM replies), (SELECT ifnull(max(rowid), 0) FROM readings))
+"""
+
+
+class _Stored(NamedTuple):
+    reading: Any
+    is_from_earlier_release: bool
 
 
 class _Cache:
@@ -668,8 +718,16 @@ class _Cache:
             self.database.executescript(_SCHEMA)
             if version < _FORMAT:
                 self.database.execute(f"PRAGMA user_version = {_FORMAT}")
+        self.write(_UPGRADE, _RELEASE)
+        [self._last_earlier_reading] = self.read("SELECT last_reading FROM upgrades WHERE release = ?", _RELEASE)
 
-    def read(self, query: str, key: str) -> list[str]:
+    def reading(self, key: str) -> _Stored | None:
+        with self.using():
+            for row, reading in self.database.execute("SELECT rowid, reading FROM readings WHERE key = ?", [key]):
+                return _Stored(json.loads(reading), row <= self._last_earlier_reading)
+        return None
+
+    def read(self, query: str, key: str) -> list[Any]:
         with self.using():
             return [value for [value] in self.database.execute(query, [key])]
 

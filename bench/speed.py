@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 import collabgap
-import gpt
 import maze
 from experiments import mazes
 
@@ -35,18 +34,13 @@ def measure(seed: int) -> Iterator[tuple[float, float]]:
         agents, _ = mazes.trained_agents(settings, seed)
     [alice] = agents["prob"]
     views, labels = mazes.source(settings, seed).training_set(settings.n_train)
-    forecast, message = alice(views[0], None)
+    partner = collabgap.Turn(*alice(views[0], None))
     validation = mazes.source(settings, seed).draw("validation", 5000)
 
     for changes in WITHOUT.values():
         learner = mazes.make_learner(replace(settings, **changes), seed)
-        examples = learner.encoder.examples(views[1], message, labels)
-        if learner.settings.favour_hard:
-            examples = learner.oversample_hard(examples, views[1], labels, forecast)
-        trainer = gpt.Trainer(learner.fresh_model(2), examples, learner.plan(2))
-        while trainer.done < settings.steps:
-            trainer.step()
-        bob = learner.speaker(trainer.model, "prob")
+        model = learner.train_round(2, views[1], partner, labels)
+        bob = learner.speaker(model, collabgap.PROTOCOLS["prob"])
         reply = collabgap.converse([alice, bob], validation.views)[-1].forecast
         log_loss = collabgap.scores(reply, validation.steps.move)["log_loss"]
         yield maze.success(reply, validation.steps).mean(), log_loss.mean()

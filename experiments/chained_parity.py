@@ -20,6 +20,7 @@ from experiments.arms import Arm, Results, Row
 from experiments.settings import (
     CALIBRATED,
     CALIBRATORS,
+    REPLIES,
     SEEDS,
     TRAINED,
     InputError,
@@ -97,7 +98,9 @@ class Settings(Training):
     model: tuple[str, ...] = setting("a trained GPT, or the Bayes agent", ("oracle",), choices=["gpt", "oracle"])
     protocol: tuple[str, ...] = setting("what a message is", ("prob",), choices=collabgap.PROTOCOLS)
     confidence: tuple[float, ...] = setting("the bias's c: 1 is honest, less is timid", (1.0,), limits=(1e-6, 100))
-    anchoring: tuple[float, ...] = setting("the bias's λ: the previous message's pull", (0.0,), limits=(-100, 100))
+    anchoring: tuple[float, ...] = setting(
+        "the bias's λ: the previous message's pull", (0.0,), limits=(-100, 100), needs=REPLIES
+    )
     warp: bool = setting("also bend biased reports by arcsinh, which is invertible but not affine", False, needs=BIASED)
     calibrate: tuple[str, ...] = setting(
         "repair each report from itself (self), or also from the previous message (conv)",
@@ -334,13 +337,9 @@ def trained_agents(settings: Settings, seed: int) -> tuple[dict[str, list[Speake
 
     devices.prepare(settings)
     learner = gpt_learner(settings, seed)
-    task = {"task": "parity", "alphas": settings.weights.tolist(), "labels": settings.labels, "agents": settings.agents}
-    files = model_files.ModelFiles(
-        learner, model_files.Task(task, code=(parity, gpt_learner)), settings.protocol, settings.rounds
-    )
-    for protocol in files.untrained():
-        learner.train(protocol, settings.rounds, files.resume_and_save)  # it saves each round's network
-    return files.load_agents()
+    task_code = gpt_learner, settings.weights
+    files = model_files.ModelFiles(learner, task_code, settings.protocol, settings.rounds)
+    return {protocol: files.agents(protocol) for protocol in settings.protocol}, files.rows()
 
 
 def gpt_learner(settings: Settings, seed: int) -> Any:

@@ -6,7 +6,6 @@ The experiment is run_seed() and walk().
 
 from __future__ import annotations
 
-import hashlib
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -24,6 +23,7 @@ import maze
 from collabgap import Retelling, Speaker
 from experiments import arms, log_files, maze_sets, migrate, own_data, printing, runs
 from experiments.arms import Arm, Played, Results, Row, Talk
+from experiments.chat_calibrators import SavedCalibrators
 from experiments.maze_sets import Mazes, MazeSource
 from experiments.settings import CALIBRATED, CALIBRATORS, DRAWN_MAZES, SEEDS, InputError, Need, check_product, setting
 
@@ -98,10 +98,11 @@ PRESETS = {
 def run(settings: Settings, folder: Path) -> Results:
     given = maze_sets.read(settings.test_mazes, settings.size)
     logs: dict[str, Log] = {}  # by the name of their transcript
+    saved = SavedCalibrators(settings.out, settings.calibrator, settings.digits)
     with connected(settings) as clients:
         first = clients[settings.model[0]]  # the clients share their counts
         try:
-            results = runs.over_seeds(settings.seed, lambda seed: run_seed(settings, seed, given, clients, logs))
+            results = runs.over_seeds(settings.seed, lambda seed: run_seed(settings, seed, given, clients, saved, logs))
         except BaseException:  # a run that stops keeps its conversations so far, beside any finished run's
             write_logs(logs, folder, ".partial.csv")
             runs.publish(folder)
@@ -110,10 +111,14 @@ def run(settings: Settings, folder: Path) -> Results:
             raise
     write_logs(logs, folder, ".csv")
     dropped = set().union(*(client.dropped for client in clients.values()))
+    results["calibrator_code"] = saved.code
+    results["reused"] = saved.counts | {name: first.usage[name] for name in ("earlier_readings", "changed_readings")}
     return results | {"dropped": sorted(dropped), "rejections": dict(first.rejections), "given_mazes": given}
 
 
-def run_seed(settings: Settings, seed: int, given_mazes: str, clients: Clients, logs: dict[str, Log]) -> Results:
+def run_seed(
+    settings: Settings, seed: int, given_mazes: str, clients: Clients, saved: SavedCalibrators, logs: dict[str, Log]
+) -> Results:
     test = test_set(settings, seed, given_mazes)
     so_far = clients[settings.model[0]].usage
     played: Played = {}
@@ -122,14 +127,14 @@ def run_seed(settings: Settings, seed: int, given_mazes: str, clients: Clients, 
     for arm in list_arms(settings):
         log = logs[runs.seeded_name(arm.slug, seed, settings.seed)] = Log()
         before = Counter(so_far)
-        talk = walk(speakers_for(arm, settings, seed, clients, log), arm, test, settings.rollouts, seed)
+        talk = walk(speakers_for(arm, settings, seed, clients, saved, log), arm, test, settings.rollouts, seed)
         if not np.isnan(talk.forecasts).all():  # an arm without one readable reply has no success rate, not one of 0
             played[arm] = talk
         usage.append({"arm": str(arm)} | {name: so_far[name] - before[name] for name in USAGE})
         if arm.protocol in ("prob", "sampled"):
             biases += [{"arm": str(arm)} | row for row in log.biases()]
     if not played:
-        raise InputError(f"none of {so_far['calls']} replies was readable: {advice(settings)}")
+        raise InputError(f"none of the {so_far['calls']} replies was readable. {advice(settings)}")
     pairs = dict.fromkeys([*arms.repair_pairs(played), *arms.chat_figures(played).values()])
     return {
         "mazes": len(test.walls),
@@ -160,7 +165,9 @@ def walk(speakers: list[Speaker], arm: Arm, mazes: Mazes, rollouts: int, seed: i
     return Talk(forecasts, messages=forecasts)  # a reply's forecast is what it says: for a move, one-hot
 
 
-def speakers_for(arm: Arm, settings: Settings, seed: int, clients: Clients, log: Log) -> list[Speaker]:
+def speakers_for(
+    arm: Arm, settings: Settings, seed: int, clients: Clients, saved: SavedCalibrators, log: Log
+) -> list[Speaker]:
     """The chat model in each round, with the arm's repair."""
     speakers = []
     for k, model in enumerate(models_by_round(arm, settings), 1):
@@ -186,7 +193,9 @@ def speakers_for(arm: Arm, settings: Settings, seed: int, clients: Clients, log:
     with printing.Progress(f"{arm}, calibrating round", len(speakers)) as progress:
 
         def fit_repair(reports: np.ndarray, previous: np.ndarray | None) -> Retelling:
-            calibrator = saved_calibrator(arm, settings, seed, reports, calibration.steps.move, previous)
+            if np.isnan(reports).all():
+                raise InputError(f"{arm}: no reply was readable, so no calibrator can be fitted. {advice(settings)}")
+            calibrator = saved.calibrator(arm, seed, reports, calibration.steps.move, previous)
             log.repairs.append(arms.as_repair(calibrator, arm))
             progress.update(len(log.repairs))
             return log.repairs[-1]
@@ -268,8 +277,8 @@ def test_set(settings: Settings, seed: int, given_mazes: str) -> Mazes:
 
 def advice(settings: Settings) -> str:
     if settings.structured:
-        return "try more --max-tokens, or a run without --structured"
-    return "a reply must end with its answer, so try more --max-tokens, or a run with --structured"
+        return "Try a higher --max-tokens, or a run without --structured."
+    return "A reply must end with its answer, so try a higher --max-tokens, or a run with --structured."
 
 
 # Ours: paying for nothing twice
@@ -278,14 +287,16 @@ def advice(settings: Settings) -> str:
 @contextmanager
 def connected(settings: Settings) -> Iterator[Clients]:
     """A client for each model. They share one cache, and one count of their usage, which --max-calls limits."""
+    cache = runs.home(settings.out) / "replies.sqlite"
+    client_class = migrate.Client if migrate.has_old_replies(cache) else llm.Client
     try:
         with ExitStack() as stack:
             clients: Clients = {}
             for model in settings.model:
-                client = migrate.Client(
+                client = client_class(
                     model,
                     settings.base_url,
-                    cache=runs.home(settings.out) / "replies.sqlite",
+                    cache=cache,
                     temperature=settings.temperature,
                     reasoning_effort=settings.reasoning_effort,
                     max_tokens=settings.max_tokens,
@@ -304,31 +315,15 @@ def connected(settings: Settings) -> Iterator[Clients]:
         raise InputError(str(error)) from None
 
 
-def saved_calibrator(
-    arm: Arm, settings: Settings, seed: int, p: np.ndarray, y: np.ndarray, prev: np.ndarray | None
-) -> calibrate.MLP | calibrate.Calibrator:
-    """Fitted once and saved. Its output goes into prompts, so a refit that moved one digit would miss the cache."""
-    if np.isnan(p).all():
-        raise InputError(f"{arm}: no readable reply to fit a calibrator on: {advice(settings)}")
-    # The file is named by what was said, to the digits that a prompt shows. The rule for that name is frozen.
-    said = [x.round(settings.digits).tolist() for x in (p, y, prev) if x is not None]
-    kind = {"paper": "plain", "tuned": "mlp"}[settings.calibrator]
-    name = hashlib.sha256(repr([arm.calibrate, kind, seed, said]).encode()).hexdigest()[:12]
-    path = runs.home(settings.out) / "calibrators" / f"{name}.json"
-    if not path.exists():
-        path.parent.mkdir(exist_ok=True)
-        calibrate.save(path, [arms.fit_calibrator(settings.calibrator, seed, p, y, arm.calibrator_sees(prev))])
-    return calibrate.load(path)[0]
-
-
-def replay(settings: Settings, chosen: list[Arm], test: Mazes) -> Played:
+def replay(settings: Settings, results: Results, chosen: list[Arm], test: Mazes) -> Played:
     """For the show command: the first rollout of these arms, from the cache alone."""
     seed = settings.seed[0]
+    saved = SavedCalibrators(settings.out, settings.calibrator, settings.digits, results.get("calibrator_code", ""))
     played = {}
     with connected(replace(settings, max_calls=0)) as clients:
         try:
             for arm in chosen:
-                played[arm] = walk(speakers_for(arm, settings, seed, clients, Log()), arm, test, 1, seed)
+                played[arm] = walk(speakers_for(arm, settings, seed, clients, saved, Log()), arm, test, 1, seed)
         except llm.CallLimit:
             raise InputError(f"{settings.out} lacks replies that this needs: run its llm command again first") from None
     return played
@@ -483,4 +478,18 @@ def describe(settings: Settings, results: Results) -> str:
         lines.append(printing.printable(f"The server rejected {count:,} prompts: {reason}"))
     if dropped := [name for name in results["dropped"] if name != "max_tokens"]:  # that one is only renamed
         lines.append(f"Not taken by this server, and not sent: {', '.join(dropped)}.")
-    return "\n".join([*lines, printing.summary(results["rows"], shares=[])])
+    return "\n".join([*lines, *what_was_reused(results["reused"]), printing.summary(results["rows"], shares=[])])
+
+
+def what_was_reused(count: dict[str, int]) -> Iterator[str]:
+    if count["calibrators"]:
+        yield f"Reused {count['calibrators']:,} saved calibrators."
+    if count["earlier_calibrators"]:
+        yield (
+            f"An earlier release fitted {count['earlier_calibrators']:,} of them. To fit them again, delete the folder "
+            "calibrators in --out. The prompts then change, so that costs new requests."
+        )
+    if count["earlier_readings"]:
+        yield f"Replayed {count['earlier_readings']:,} replies as an earlier release read them."
+    if count["earlier_readings"] or count["changed_readings"]:
+        yield f"The current code would read {count['changed_readings']:,} of the stored replies differently."

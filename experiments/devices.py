@@ -18,7 +18,10 @@ def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if present["cuda"] else "cpu"
     if not present.get(name):
-        raise InputError(f"this run is set to --device {name}, and torch sees no such GPU here: use --device cpu")
+        cause = "torch sees no such GPU here."
+        if name == "cuda" and not torch.backends.cuda.is_built():
+            cause = "this build of torch has no CUDA support. If you have an NVIDIA GPU, install a CUDA build of torch."
+        raise InputError(f"this run is set to --device {name}, but {cause} To run without a GPU, use --device cpu.")
     if name != "cuda" or processes() == 1:
         return torch.device(name)
     if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():

@@ -1,32 +1,35 @@
 """§5.1: train a fresh network for each round, on the messages of the round before.
 
-Learner.train hands its fit() to collabgap.train_rounds, and fit() repeats gpt.Trainer.step.
+Learner.train goes through the rounds, and Learner.train_round repeats gpt.Trainer.step for one of them.
 
     view      (rows, ...): what one agent sees. In the maze, a row is one step of a solution.
-    received  (rows, actions): the partner's message about each row. None in round 1.
+    received  (rows, actions): the partner's message about each row, or None in round 1
+    partner   the Turn of the round before, which holds its forecast and its message, or None in round 1
     labels    (rows,): the correct actions
-    k         the round, from 1
+    k         the round, counted from 1
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-import collabgap
 import gpt
 from collabgap import Speaker, Turn
 from experiments import devices
 from experiments.encoders import Encoder, Network
 from experiments.settings import Training, stream
 
-# ModelFiles.resume_and_save, which stands around a round's training. It gives a function to call after each step.
-Saving = Callable[[str, int, gpt.Trainer, gpt.Examples], AbstractContextManager[Callable[[torch.Tensor], None]]]
+Protocol = Callable[[Speaker], Speaker]  # an entry of collabgap.PROTOCOLS
+TrainRound = Callable[[int, np.ndarray, Turn | None, np.ndarray], Network]  # (k, view, partner, labels) -> a network
+
+
+def do_nothing(*arguments: Any) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -36,36 +39,56 @@ class Learner:
     settings: Training
     seed: int
 
-    def train(self, protocol: str, rounds: int, resume_and_save: Saving) -> list[Speaker]:
-        """§5.1: a speaker for each round, all from one training set."""
+    def train(self, protocol: Protocol, rounds: int, train_round: TrainRound) -> list[Speaker]:
+        """§5.1: an agent for each round. `train_round` is the method below, or a wrapper that also saves its result.
+
+        This is the loop of collabgap.train_rounds, but it also hands on the partner's forecast, for oversample_hard.
+        """
         views, labels = self.draw(self.settings.n_train)
-        forecasts: list[np.ndarray] = []  # each finished round's, about the training set
+        agents = []
+        partner = None
+        received = None
+        for k in range(1, rounds + 1):
+            view = views[(k - 1) % len(views)]
+            model = train_round(k, view, partner, labels)
+            agent = self.speaker(model, protocol)
+            agents.append(agent)
+            if k < rounds:  # the next round is trained on what this agent says about the training set
+                forecast, received = agent(view, received)
+                partner = Turn(forecast, received)
+        return agents
 
-        def fit(view: np.ndarray, received: Any) -> Speaker:
-            """train_rounds calls this once a round, and then asks its speaker for the next round's messages."""
-            k = len(forecasts) + 1
-            model = self.fresh_model(k)  # so that it learns of the partner's view only through the message
-            examples = self.encoder.examples(view, received, labels)
-            if self.settings.favour_hard and k > 1:  # ours
-                examples = self.oversample_hard(examples, view, labels, forecasts[-1])
+    def train_round(
+        self,
+        k: int,
+        view: np.ndarray,
+        partner: Turn | None,
+        labels: np.ndarray,
+        resume: Callable[[gpt.Trainer], None] = do_nothing,
+        after_step: Callable[[gpt.Trainer, torch.Tensor], None] = do_nothing,
+    ) -> Network:
+        """Train round k's network. The last two arguments serve checkpoints and the progress line."""
+        received = partner.message if partner else None
+        examples = self.encoder.examples(view, received, labels)
+        if partner and self.settings.favour_hard:  # ours
+            examples = self.oversample_hard(examples, view, labels, partner.forecast)
 
-            trainer = gpt.Trainer(devices.on_processes(model), examples, self.plan(k))
-            with resume_and_save(protocol, k, trainer, examples) as after_step:  # it loads any steps taken before
-                while trainer.done < self.settings.steps:
-                    loss = trainer.step()
-                    after_step(loss)
-            return recording(self.speaker(model, protocol), forecasts)
+        model = self.fresh_model(k)  # a fresh model can learn of the partner's view only through the message
+        trainer = gpt.Trainer(devices.on_processes(model), examples, self.plan(k))
+        resume(trainer)
+        while trainer.done < self.settings.steps:
+            loss = trainer.step()
+            after_step(trainer, loss)
+        return model
 
-        return collabgap.train_rounds(fit, views, rounds)
-
-    def speaker(self, model: Network, protocol: str) -> Speaker:
+    def speaker(self, model: Network, protocol: Protocol) -> Speaker:
         """§2: the network makes a forecast, and the protocol decides what is sent of it."""
 
         def speak(view: np.ndarray, received: Any) -> Turn:
             forecast = self.encoder.forecast(model, view, received)  # (rows, actions)
             return Turn(forecast, forecast)
 
-        return collabgap.PROTOCOLS[protocol](speak)
+        return protocol(speak)
 
     def fresh_model(self, k: int) -> Network:
         """Round k's network, with random weights."""
@@ -114,14 +137,3 @@ class Learner:
         weight = torch.einsum("n...,n->n...", examples.weight, importance)  # a product, along the first axis
         inputs = tuple(x[drawn] for x in examples.inputs)
         return gpt.Examples(inputs, examples.target[drawn], weight[drawn])
-
-
-def recording(speaker: Speaker, forecasts: list[np.ndarray]) -> Speaker:
-    """The same speaker, which also adds its forecast to the list."""
-
-    def speak(view: np.ndarray, received: Any) -> Turn:
-        forecast, message = speaker(view, received)
-        forecasts.append(forecast)
-        return Turn(forecast, message)
-
-    return speak

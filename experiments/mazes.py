@@ -29,6 +29,7 @@ from experiments.settings import (
     CALIBRATED,
     CALIBRATORS,
     DRAWN_MAZES,
+    REPLIES,
     SEEDS,
     InputError,
     Need,
@@ -45,7 +46,10 @@ GRID = Need("our grid network (--preset laptop)", lambda run: "gpt" in run.model
 ORACLE = Need("--model oracle", lambda run: "oracle" in run.model)
 REPORTS = Need("--protocol prob and --model gpt", lambda run: "prob" in run.protocol and "gpt" in run.model)
 CONFIDENCE = Need(REPORTS.what, lambda run: REPORTS.is_met(run) or run.confidence == (1,))
-ANCHORING = Need(REPORTS.what, lambda run: REPORTS.is_met(run) or run.anchoring == (0,))
+ANCHORING = Need(
+    f"{REPORTS.what}, and {REPLIES.what}",
+    lambda run: (REPORTS.is_met(run) and REPLIES.is_met(run)) or run.anchoring == (0,),
+)
 
 
 def protocols() -> list[str]:
@@ -291,10 +295,9 @@ def trained_agents(settings: Settings, seed: int) -> tuple[Agents, list[arms.Row
         return {}, []
     devices.prepare(settings)
     learner = make_learner(settings, seed)
-    files = model_files.ModelFiles(learner, task(settings), settings.protocol, settings.rounds)
-    for protocol in files.untrained():
-        learner.train(protocol, settings.rounds, files.resume_and_save)  # it saves each round's network
-    return files.load_agents()
+    files = model_files.ModelFiles(learner, make_learner, settings.protocol, settings.rounds)
+    agents = {protocol: files.agents(protocol) for protocol in settings.protocol}  # this calls learner.train
+    return agents, files.rows()
 
 
 def make_learner(settings: Settings, seed: int) -> Learner:
@@ -342,13 +345,6 @@ def grid_encoder(settings: Settings) -> GridEncoder:
     return GridEncoder(config)
 
 
-def task(settings: Settings) -> model_files.Task:
-    """The settings and code of this file that a saved model depends on."""
-    names = ["size", "wall_density", "agents", "walker_last"]
-    task_settings = {"task": "maze"} | {name: getattr(settings, name) for name in names}
-    return model_files.Task(task_settings, code=(maze, maze_sets, make_learner, text_encoder, grid_encoder, source))
-
-
 def saved_agents(settings: Settings, results: Results, protocol: str) -> list[Speaker]:
     """A finished run's honest speakers, for its first seed. Nothing is trained."""
     seed = settings.seed[0]
@@ -358,7 +354,7 @@ def saved_agents(settings: Settings, results: Results, protocol: str) -> list[Sp
     if protocol not in collabgap.PROTOCOLS:
         raise InputError(f"the run in {settings.out} has the protocol {protocol!r}: add it to collabgap.PROTOCOLS")
     learner = make_learner(settings, seed)
-    return [model_files.load(learner, runs.home(settings.out) / file, protocol) for file in files]
+    return [model_files.load_agent(learner, runs.home(settings.out) / file, protocol) for file in files]
 
 
 def play_oracle(chosen: Sequence[Arm], settings: Settings, test: Mazes) -> Played:

@@ -6,7 +6,8 @@ import hashlib
 import json
 import math
 import re
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -122,6 +123,20 @@ def text_with_coordinates(view: np.ndarray, message: np.ndarray | None, digits: 
 # from its last stored attempt. That one is read leniently, and the earlier ones count as unreadable.
 # Up to 1.2, one unreadable sample lost a `sampled` conversation, and fewer marks of reasoning were removed.
 
+FIRST_UPGRADE = "SELECT min(last_reply) FROM upgrades"  # the last reply from before 3.2
+
+
+def has_old_replies(cache: Path) -> bool:
+    """Whether a cache may hold replies from these releases, and so needs the Client below."""
+    if not cache.is_file():
+        return False
+    with suppress(sqlite3.Error), closing(sqlite3.connect(cache, timeout=60)) as database:
+        tables = [name for [name] in database.execute("SELECT name FROM sqlite_master")]
+        if "released" in tables:
+            return database.execute("SELECT * FROM released").fetchone() is not None
+        return "upgrades" not in tables or database.execute(FIRST_UPGRADE).fetchone()[0] > 0
+    return False  # llm.Client says what is wrong with the file
+
 
 class Client(llm.Client):
     """llm.Client for the maze. Replies that are new since the upgrade are treated as llm.Client treats them."""
@@ -130,8 +145,8 @@ class Client(llm.Client):
         is_from_1_0 = _has_write_ahead_log(Path(options.get("cache", ":memory:")))  # later releases turn it off
         super().__init__(model, base_url, **options)
         with self._cache.using():
-            # The first opening lists the replies that are there already. For a new cache that list stays empty.
-            listing = f"SELECT key, {is_from_1_0} AS is_from_1_0 FROM replies"
+            # The first opening lists the replies that are there already.
+            listing = f"SELECT key, {is_from_1_0} AS is_from_1_0 FROM replies WHERE rowid <= ({FIRST_UPGRADE})"
             self._cache.database.execute(f"CREATE TABLE IF NOT EXISTS released AS {listing}")
             self._cache.database.execute("PRAGMA journal_mode = DELETE")  # a network file system cannot keep a log
             self._is_from_1_0 = dict(self._cache.database.execute("SELECT * FROM released"))  # by each old reply's key
@@ -172,8 +187,10 @@ class Client(llm.Client):
         return forecast, heard
 
     def _add_missing_reading(self, key: str, forecast: list[float] | None) -> None:
-        with self._cache.using(), self._cache.database:
-            self._cache.database.execute("INSERT OR IGNORE INTO readings VALUES (?, ?)", [key, json.dumps(forecast)])
+        """It gets a row number below those of all other readings, which marks it as an earlier release's."""
+        row = "(SELECT min(ifnull(min(rowid), 0), 0) - 1 FROM readings)"
+        statement = f"INSERT OR IGNORE INTO readings (rowid, key, reading) VALUES ({row}, ?, ?)"
+        self._cache.write(statement, key, json.dumps(forecast))
 
 
 def _has_write_ahead_log(path: Path) -> bool:

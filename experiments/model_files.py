@@ -1,23 +1,21 @@
-"""Ours: saved models. A round that is trained once is reused, and one that was stopped goes on from its checkpoint.
+"""Ours: saved models. A trained round is reused, and a round that was stopped continues from its checkpoint.
 
-A model's file is roundK-HASH.npz. The first half of the hash is of the settings, and the second of the source code.
-So it is reused only by a run that would train the same network. The file also stores a probe: a few inputs, with the
-logits and the messages that they gave. Loading computes these again, and refuses the file if they differ.
+A model's file is roundK-HASH.npz. The first half of the hash is the fingerprint of the settings, and the second half
+is that of the code. So a model is reused only by a run that would train the same network.
+
+The file also stores a probe: a few inputs, with the logits and the messages that they gave. Loading a model computes
+these again, and refuses the file if they differ.
 """
 
 from __future__ import annotations
 
-import ast
-import hashlib
-import inspect
 import json
 import math
 import os
-import textwrap
 import time
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +25,9 @@ import torch
 import collabgap
 import gpt
 from collabgap import Speaker, Turn
-from experiments import arms, devices, encoders, printing, runs
+from experiments import arms, devices, printing, runs
+from experiments.encoders import Network
+from experiments.fingerprints import fingerprint
 from experiments.learner import Learner
 from experiments.settings import InputError, is_first_process, stream
 
@@ -35,97 +35,106 @@ Tensors = dict[str, torch.Tensor]
 Header = dict[str, Any]
 
 FORMAT = 1
-HALF = 6  # hexadecimal digits in each half of the hash
+HALF = 6  # the number of hexadecimal digits in each half of the hash
 CHECKPOINT_SECONDS = 60
 
 
-class Task(NamedTuple):
-    """What shapes a network, besides its own settings and code."""
-
-    settings: dict[str, Any]
-    code: tuple[Any, ...]  # modules and functions
-
-
 class ModelFiles:
-    """The files of one seed's networks: one for each protocol and round."""
+    """The files of one seed's networks. There is one file for each protocol and round.
 
-    def __init__(self, learner: Learner, task: Task, protocols: Sequence[str], rounds: int) -> None:
+    `task_code` is the code that made the learner. Editing it, or anything that it uses, gives the files new names.
+    """
+
+    def __init__(self, learner: Learner, task_code: Any, protocols: Sequence[str], rounds: int) -> None:
         self.learner = learner
-        self.task = task
         self.sample = draw_sample(learner)
-        self.paths = {protocol: model_paths(learner, task, self.sample, protocol, rounds) for protocol in protocols}
+        self.paths = {name: model_paths(learner, task_code, self.sample, name, rounds) for name in protocols}
         missing = {path for paths in self.paths.values() for path in paths if not path.exists()}
         self.progress = printing.TrainingProgress(len(missing) * learner.settings.steps)
+        runs.remove_temporary_files(learner.settings.models_folder)
         self.say_what_is_reused()
 
-    def untrained(self) -> list[str]:
-        """The protocols that lack a round's file."""
-        return [protocol for protocol, paths in self.paths.items() if not all(path.exists() for path in paths)]
+    def agents(self, protocol: str) -> list[Speaker]:
+        """One protocol's agents. Learner.train makes them, unless every round has a file already."""
+        paths = self.paths[protocol]
+        if all(path.exists() for path in paths):
+            return [load_agent(self.learner, path, protocol) for path in paths]
+
+        def train_round(k: int, view: np.ndarray, partner: Turn | None, labels: np.ndarray) -> Network:
+            """Learner.train_round, with saving and reuse around it."""
+            path = paths[k - 1]
+            if path.exists():
+                return load_model(self.learner, path, protocol)
+            checkpoints = Checkpoints(path, self.learner, self.progress, k)
+            try:
+                model = self.learner.train_round(k, view, partner, labels, checkpoints.resume, checkpoints.after_step)
+            except gpt._Diverged as error:
+                checkpoint(path).unlink(missing_ok=True)  # its weights have probably diverged too
+                raise InputError(f"{error} The flag is --rate.") from None
+            finally:
+                self.progress.clear()
+            self.save(model, protocol, k)
+            printing.say(f"{protocol}, round {k} of {len(paths)}: {self.progress.outcome()}")
+            return model
+
+        return self.learner.train(collabgap.PROTOCOLS[protocol], len(paths), train_round)
+
+    def rows(self) -> list[arms.Row]:
+        """The list of the files, for results.json."""
+        out = self.learner.settings.out
+        files = [(protocol, path) for protocol, paths in self.paths.items() for path in paths]
+        return [{"protocol": protocol, "file": runs.relative(path, out)} for protocol, path in files]
+
+    def save(self, model: Network, protocol: str, k: int) -> None:
+        path = self.paths[protocol][k - 1]
+        weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
+        probe = new_probe(self.learner, weights, self.sample, protocol, k)
+        write(path, weights, {"settings": training_settings(self.learner)} | probe)
+        checkpoint(path).unlink(missing_ok=True)
+        devices.wait_for_all_processes()  # the first process saves, and no other may look for the file before it has
 
     def say_what_is_reused(self) -> None:
+        notes: list[str] = []
         for protocol, paths in self.paths.items():
             for k, path in enumerate(paths, 1):
                 if path.exists():
                     printing.say(f"{protocol}, round {k} of {len(paths)}: reused {path}")
-        notes = [note for protocol in self.untrained() for note in notes_on_others(self.paths[protocol], self.learner)]
+            notes += notes_on_other_files(paths, self.learner)
         for note in dict.fromkeys(notes):
             printing.say(note)
 
-    @contextmanager
-    def resume_and_save(
-        self, protocol: str, k: int, trainer: gpt.Trainer, examples: gpt.Examples
-    ) -> Iterator[Callable[[torch.Tensor], None]]:
-        """Around a round's training: take up any saved work, write checkpoints, and at the end save the model."""
-        path = self.paths[protocol][k - 1]
-        if path.exists():  # no step is left to take
-            trainer.model.load_state_dict(checked_weights(self.learner, path, protocol))
-            trainer.done = trainer.plan.steps
-            yield lambda loss: None
-            return
-        if checkpoint(path).exists():
-            restore(trainer, checkpoint(path))
-        last_saved = time.monotonic()
 
-        def after_step(loss: torch.Tensor) -> None:
-            nonlocal last_saved
-            self.progress.add_step(loss)
-            if time.monotonic() - last_saved > CHECKPOINT_SECONDS and trainer.done < trainer.plan.steps:
-                write(checkpoint(path), trainer.state(), {"settings_hash": settings_hash(path)})
-                last_saved = time.monotonic()
+class Checkpoints:
+    """Watches one round's training. It restores any saved steps, saves new ones, and updates the progress line."""
 
-        name = f"{protocol}, round {k} of {len(self.paths[protocol])}"
+    def __init__(self, model_path: Path, learner: Learner, progress: printing.TrainingProgress, k: int) -> None:
+        self.path = checkpoint(model_path)
+        self.learner = learner
+        self.progress = progress
+        self.k = k
+        self.last_saved = time.monotonic()
+
+    def resume(self, trainer: gpt.Trainer) -> None:
+        if self.path.exists():
+            restore(trainer, self.path, self.learner)
         device = trainer.model.place.device.type
-        with self.progress.stage(name, k, device, trainer.done, examples.weight.mean().item()):
-            try:
-                yield after_step
-            except ValueError as diverged:  # from Trainer.step. The checkpoint's weights may not be finite either.
-                checkpoint(path).unlink(missing_ok=True)
-                raise InputError(str(diverged)) from None
-            self.save(trainer.model.state_dict(), protocol, k)
+        self.progress.start_round(self.k, device, trainer.done, trainer._examples.weight.mean().item())
 
-    def save(self, weights: Tensors, protocol: str, k: int) -> None:
-        path = self.paths[protocol][k - 1]
-        weights = {name: weight.cpu() for name, weight in weights.items()}
-        header = {"settings": self.task.settings} | new_probe(self.learner, weights, self.sample, protocol, k)
-        write(path, weights, header)
-        checkpoint(path).unlink(missing_ok=True)
-        devices.wait_for_all_processes()  # the first process saves, and no other may look for the file before it has
-
-    def load_agents(self) -> tuple[dict[str, list[Speaker]], list[arms.Row]]:
-        """Each protocol's speakers, and the list of their files for results.json."""
-        speakers = {}
-        rows = []
-        for protocol, paths in self.paths.items():
-            speakers[protocol] = [load(self.learner, path, protocol) for path in paths]
-            rows += [{"protocol": protocol, "file": runs.relative(path, self.learner.settings.out)} for path in paths]
-        return speakers, rows
+    def after_step(self, trainer: gpt.Trainer, loss: torch.Tensor) -> None:
+        self.progress.add_step(loss)
+        if time.monotonic() - self.last_saved > CHECKPOINT_SECONDS and trainer.done < trainer.plan.steps:
+            write(self.path, trainer.state(), {"settings": training_settings(self.learner)})
+            self.last_saved = time.monotonic()
 
 
-def load(learner: Learner, path: Path, protocol: str) -> Speaker:
-    """A saved network as a speaker."""
-    model = learner.fresh_model(1)  # any round will do: the weights are replaced
+def load_agent(learner: Learner, path: Path, protocol: str) -> Speaker:
+    return learner.speaker(load_model(learner, path, protocol), collabgap.PROTOCOLS[protocol])
+
+
+def load_model(learner: Learner, path: Path, protocol: str) -> Network:
+    model = learner.fresh_model(1)  # any round will do, because the weights are replaced
     model.load_state_dict(checked_weights(learner, path, protocol))
-    return learner.speaker(model, protocol)
+    return model
 
 
 # The probe
@@ -172,17 +181,18 @@ def probe_logits(learner: Learner, weights: Tensors, view: Any, received: Any) -
 def checked_weights(learner: Learner, path: Path, protocol: str) -> Tensors:
     """A file's weights, if today's code gives its probe's results. Earlier releases stored less of the probe."""
     weights, header = read(path)
+    way_out = "Undo the change, or delete that file and run its experiment again."
     is_same_network = shapes(weights) == shapes(learner.fresh_model(1).state_dict())
     if is_same_network and "probe" in header:
         logits = probe_logits(learner, weights, *header["probe"])
         is_same_network = np.allclose(logits, header["logits"], rtol=1e-4, atol=1e-3)
     if not is_same_network:
-        raise InputError(f"the network's code has changed since {path} was trained: run its experiment again")
+        raise InputError(f"the network's code has changed since {path} was trained. {way_out}")
     if "sample" in header:
         views, forecast = header["sample"]
         sample = Sample([np.array(view, np.int8) for view in views], np.array(forecast))
         if not np.allclose(sample_messages(sample, protocol), header["messages"], rtol=0, atol=1e-6):
-            raise InputError(f"the protocol {protocol} has changed since {path} was trained: run its experiment again")
+            raise InputError(f"the protocol {protocol} has changed since {path} was trained. {way_out}")
     return weights
 
 
@@ -193,71 +203,57 @@ def shapes(weights: Tensors) -> dict[str, torch.Size]:
 # Names
 
 
-def model_paths(learner: Learner, task: Task, sample: Sample, protocol: str, rounds: int) -> list[Path]:
+def model_paths(learner: Learner, task_code: Any, sample: Sample, protocol: str, rounds: int) -> list[Path]:
     """Each round's file, named by all that shapes its network. A protocol that no network can read is refused."""
-    sampling = learner.settings.n_train, learner.settings.favour_hard, learner.settings.easy_chance
-    settings = [task.settings, learner.encoder.config, learner.plan(1), sampling]
-    code = [*task.code, gpt, inspect.getmodule(Learner), encoders, collabgap.train_rounds, stream]
-    sources = [source_code(part) for part in code]
-    names = [f"round1-{short_hash(settings)}{short_hash(sources)}.npz"]  # it hears nothing, so all protocols share it
+    settings: list[Any] = [training_settings(learner)]
+    code = [task_code, Learner, [value for value in vars(learner.settings).values() if callable(value)]]
+    names = [f"round1-{fingerprint(settings)}{fingerprint(code)}.npz"]  # it hears nothing, so all protocols share it
 
     settings.append(protocol)
-    sources.append(source_code(collabgap.PROTOCOLS[protocol]))
-    sources.append(str(sample_messages(sample, protocol).round(6).tolist()))
-    names += [f"round{k}-{short_hash(settings)}{short_hash(sources)}.npz" for k in range(2, rounds + 1)]
+    code += [collabgap.PROTOCOLS[protocol], sample_messages(sample, protocol).round(6)]
+    later = fingerprint(settings) + fingerprint(code)
+    names += [f"round{k}-{later}.npz" for k in range(2, rounds + 1)]
     return [learner.settings.models_folder / name for name in names]
 
 
-def short_hash(parts: list[Any]) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:HALF]
+def training_settings(learner: Learner) -> dict[str, Any]:
+    """The values of all settings, except those that are declared to have no effect on a network."""
+    stored = runs.config("", learner.settings) | {"seed": learner.seed}
+    return {name: value for name, value in stored.items() if name not in {"command", *learner.settings.NOT_TRAINING}}
 
 
-def settings_hash(path: Path) -> str:
-    return path.name.partition("-")[2][:HALF]
-
-
-def source_code(code: Any) -> str:
-    """The source of a module or a function, without its comments and docstrings."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
-    except (OSError, TypeError, SyntaxError):  # a function that was typed at a prompt has none
-        return ""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
-            del node.body[0]
-    return ast.unparse(tree)
-
-
-def notes_on_others(paths: list[Path], learner: Learner) -> Iterator[str]:
-    """Why files that have this run's settings are not used, and how a checkpoint among them can be."""
+def notes_on_other_files(paths: list[Path], learner: Learner) -> Iterator[str]:
+    """Explain why files with this run's settings are not used, and how a checkpoint among them can be."""
     folder = paths[0].parent
     missing = [(k, path) for k, path in enumerate(paths, 1) if not path.exists()]
-    k, path = missing[0]
-    if checkpoint(path).exists():
+    if not missing or checkpoint(missing[0][1]).exists():
         return
-    if any(folder.glob(f"round{k}-{settings_hash(path)}*.npz")):
-        yield f"Training anew from round {k}: the source has changed since the models in {folder} were saved."
+    k, path = missing[0]
+    settings_half = path.name.partition("-")[2][:HALF]
+    if any(folder.glob(f"round{k}-{settings_half}*.npz")):
+        yield f"Training again from round {k}, because the code has changed since the models in {folder} were saved."
     for k, path in missing:
         for found in sorted(folder.glob(f"round{k}-*.partial.npz")):
-            wanted = ", ".join(file.name for file in [*paths[: k - 1], checkpoint(path)])
-            advice = f"To go on from it, this run wants the names {wanted}."
-            if found == checkpoint(path):
-                continue
-            if settings_hash(found) == settings_hash(path):
-                yield f"Found the checkpoint {found}. {advice}"
-            elif may_have_these_settings(found, learner):
-                yield f"Found an earlier release's checkpoint, {found}. Use it only if it has these settings. {advice}"
+            if found != checkpoint(path) and may_continue_from(found, learner):
+                wanted = ", ".join(file.name for file in [*paths[: k - 1], checkpoint(path)])
+                yield (
+                    f"Found the checkpoint {found}, which other code saved. If its settings are the same as this "
+                    f"run's, you can continue from it. Stop this run, and give the files the names that it wants: "
+                    f"{wanted}."
+                )
 
 
-def may_have_these_settings(found: Path, learner: Learner) -> bool:
-    """Up to 2.0 the hash had another form, so only the checkpoint's step and shapes can rule it out."""
+def may_continue_from(path: Path, learner: Learner) -> bool:
+    """Whether a checkpoint fits this run. If it stores no settings, only its step and its shapes can rule it out."""
     try:
-        state, header = read(found)
+        state, header = read(path)
     except InputError:
         return False
     saved = {name.removeprefix("model/"): value for name, value in state.items() if name.startswith("model/")}
     is_same_network = shapes(saved) == shapes(learner.fresh_model(1).state_dict())
-    return "settings_hash" not in header and is_same_network and bool(state["done"] < learner.settings.steps)
+    now = training_settings(learner)
+    has_same_settings = all(now.get(name, value) == value for name, value in header.get("settings", {}).items())
+    return is_same_network and has_same_settings and bool(state.get("done", math.inf) < learner.settings.steps)
 
 
 # The files
@@ -267,11 +263,10 @@ def checkpoint(path: Path) -> Path:
     return path.with_suffix(".partial.npz")
 
 
-def restore(trainer: gpt.Trainer, path: Path) -> None:
-    state, header = read(path)
-    refusal = InputError(f"{path} has other settings: give the flags that it was saved with, or move it away")
-    has_other_settings = header.get("settings_hash", settings_hash(path)) != settings_hash(path)
-    if has_other_settings or state.get("done", math.inf) >= trainer.plan.steps:
+def restore(trainer: gpt.Trainer, path: Path, learner: Learner) -> None:
+    state, _ = read(path)
+    refusal = InputError(f"{path} has other settings than this run. Give the flags that it was saved with, or move it.")
+    if not may_continue_from(path, learner):
         raise refusal
     try:
         trainer.restore(state)
@@ -286,9 +281,12 @@ def write(path: Path, tensors: Tensors, header: Header) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_suffix(f".{os.getpid()}.tmp")  # so that a killed run never leaves half a model
     try:
-        with temporary.open("wb") as file:
-            np.savez(file, header=json.dumps({"format": FORMAT} | header, default=np.ndarray.tolist), **arrays)
-        temporary.replace(path)
+        while True:
+            with temporary.open("wb") as file:
+                np.savez(file, header=json.dumps({"format": FORMAT} | header, default=np.ndarray.tolist), **arrays)
+            with suppress(FileNotFoundError):  # a run that shares this folder has just tidied it, so write it again
+                temporary.replace(path)
+                return
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -7,8 +7,7 @@ import math
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, Self
 
 from experiments.arms import Arm, Results, Row, averaged, curves, headline
@@ -93,6 +92,9 @@ class Progress:
         self._last_shown = now
 
     def __exit__(self, *error: object) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         if self._in_terminal and self._last_shown > -math.inf:
             print(f"\r{'':<79}\r", end="", file=sys.stderr, flush=True)
 
@@ -104,22 +106,26 @@ class TrainingProgress:
         self._line = Progress("", steps)
         self._done = 0
         self._round = 0
+        self._device = ""
         self._losses: deque[Any] = deque(maxlen=100)  # of the latest steps, as tensors
         self._mean_weight = 1.0
 
-    @contextmanager
-    def stage(self, name: str, k: int, device: str, steps_in_checkpoint: int, mean_weight: float) -> Iterator[None]:
-        """Round k's training. `mean_weight` is that of its examples."""
+    def start_round(self, k: int, device: str, steps_in_checkpoint: int, mean_weight: float) -> None:
+        """Round k's training starts. `mean_weight` is the mean weight of its examples."""
         steps = self._line.total - steps_in_checkpoint
         if self._done == 0:  # the clock starts with the first step
-            self._line = Progress(f"steps on {device}", steps)
+            self._line = Progress(f"Training steps on {device}", steps)
         self._line.total = steps
         self._round = k
+        self._device = device
         self._losses.clear()
         self._mean_weight = mean_weight
-        with self._line:
-            yield
-        say(f"{name}: trained on {device}, final loss {self._loss():.4f}")
+
+    def clear(self) -> None:
+        self._line.clear()
+
+    def outcome(self) -> str:
+        return f"trained on {self._device}, final loss {self._loss():.4f}"
 
     def add_step(self, loss: Any) -> None:
         self._done += 1

@@ -44,6 +44,8 @@ def writing(out: str | Path) -> Iterator[Path]:
         return
     with locked(folder):
         tidy(folder)  # in case an earlier command was killed
+        remove_temporary_files(folder / "models")
+        remove_temporary_files(folder / "calibrators")
         new = folder / ".new"
         new.mkdir()
         try:
@@ -67,6 +69,15 @@ def tidy(folder: Path) -> None:
         way_out = f"close what uses them, and run plot --out {folder}. The new ones are kept in {kept}"
         raise InputError(f"the files in {folder} cannot be replaced ({error}): {way_out}") from None
     shutil.rmtree(new, ignore_errors=True)
+
+
+def remove_temporary_files(folder: Path) -> None:
+    """Remove the half-written models and calibrators that killed runs have left in a folder."""
+    if not is_first_process():
+        return
+    for path in [*folder.glob("round[0-9]*-*.tmp"), *folder.glob("*.json.[0-9]*.tmp")]:
+        with suppress(OSError):
+            path.unlink()
 
 
 def is_finished(folder: Path) -> bool:

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Collection
 from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -58,6 +58,7 @@ CALIBRATORS = ("paper", "tuned")
 CALIBRATED = Need("--calibrate self or conv", lambda run: bool({"self", "conv"} & set(run.calibrate)))
 TRAINED = Need("a trained network (--model gpt)", lambda run: "gpt" in run.model)
 ADAMW = Need("--optimizer adamw", lambda run: "gpt" in run.model and run.optimizer == "adamw")
+REPLIES = Need("two or more --rounds", lambda run: run.rounds != 1 or run.anchoring == (0,))
 DRAWN_MAZES = Need("a run without --test-mazes", lambda run: not run.test_mazes)
 
 
@@ -73,6 +74,14 @@ def device_setting() -> Any:
 @dataclass(frozen=True, kw_only=True)
 class Training:
     """The settings of learner.py. The maze and parity experiments add their own."""
+
+    # These settings do not change a trained network, so a run with other values for them reuses the saved models.
+    # Any setting that is not listed here, including one that you add, gives the models new names.
+    NOT_TRAINING: ClassVar[set[str]] = {
+        *("preset", "out", "models", "device", "model", "protocol", "rounds", "transcripts"),
+        *("confidence", "anchoring", "round_to", "warp", "calibrate", "calibrator", "n_calibrate"),
+        *("n_test", "test_mazes", "splits", "epsilon"),
+    }
 
     out: str
     width: int = tuning("the network's width", limits=(1, 4096))

@@ -136,7 +136,7 @@ def replay(settings: Settings, results: Results, chosen: list[Arm]) -> tuple[Pla
             raise InputError("show sends no request to a chat model: run llm with --test-mazes, and show that run")
         test = chat.test_set(run, run.seed[0], given)
         test = part(test, 0, len(test.walls))  # a cached reply is found by its maze's number
-        return chat.replay(run, chosen, test), test, 0
+        return chat.replay(run, results, chosen, test), test, 0
 
     from experiments import mazes
 

@@ -15,7 +15,7 @@ from hypothesis import settings
 
 import gpt
 import train
-from experiments import printing, runs
+from experiments import model_files, printing, runs
 
 ROOT = Path(__file__).parents[1]
 
@@ -79,17 +79,20 @@ def either_network(request):
 
 
 def record_steps(monkeypatch, interrupt):
-    """The list of the training steps that are begun from now on. Ctrl-C comes at number `interrupt`, counted from 1."""
-    step = gpt.Trainer.step
+    """The list of the training steps that are taken from now on. Ctrl-C comes after number `interrupt`, counted from 1.
+
+    That step is in no checkpoint. Patching gpt.Trainer instead would count as an edit to the training code.
+    """
+    after_step = model_files.Checkpoints.after_step
     taken = []
 
-    def recorded(trainer):
-        taken.append(trainer.done)
+    def recorded(checkpoints, trainer, loss):
+        taken.append(trainer.done - 1)
         if len(taken) == interrupt:
             raise KeyboardInterrupt
-        return step(trainer)
+        after_step(checkpoints, trainer, loss)
 
-    monkeypatch.setattr(gpt.Trainer, "step", recorded)
+    monkeypatch.setattr(model_files.Checkpoints, "after_step", recorded)
     return taken
 
 

@@ -7,7 +7,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -17,14 +16,15 @@ from matplotlib.figure import Figure
 import calibrate
 import llm
 import llm_client
-from experiments import arms, figures, runs, transcripts
+from experiments import arms, chat_calibrators, figures, migrate, runs, transcripts
+from experiments.fingerprints import fingerprint
 from experiments.maze_sets import MazeSource
 from tests.chat_server import TOO_LONG, completion, failure
 from tests.support import ROOT, contents, curve, posix_only, select
 
 
 class TestChatExperiment:
-    def test_the_pipeline_recovers_success_and_replays_without_the_server(self, cli, server, monkeypatch):
+    def test_the_pipeline_recovers_success_and_replays_without_the_server(self, cli, server):
         flags = "--protocol action prob sampled full solo --calibrate conv rare"
         command = f"{server.command} {flags} --n-test 20 --n-calibrate 30"
         most = int(re.search(r"At most ([\d,]+)", cli(f"{command} --dry-run"))[1].replace(",", ""))
@@ -55,13 +55,42 @@ class TestChatExperiment:
         assert "'=I see" in Path("runs/llm/full.csv").read_text()
 
         server.stop()
-        with monkeypatch.context() as patch:
-            patch.setattr(calibrate.Calibrator, "fit", None)  # the stored calibrators are reused
-            cli(command)
-            assert runs.load("runs/llm")["rows"] == results["rows"]
-            assert "(correct)" in cli("show --out runs/llm --case rescue")
+        out = cli(command)
+        assert "Reused 2 saved calibrators" in out
+        assert "earlier release" not in out
+        assert runs.load("runs/llm")["rows"] == results["rows"]
+        assert "(correct)" in cli("show --out runs/llm --case rescue")
         for name in "action", "full", "prob-conv":
             assert transcripts.read(f"runs/llm/{name}.csv").group_column == "group"
+
+    def test_an_edited_calibrator_is_fitted_again_and_show_plays_the_runs_own(self, cli, server, monkeypatch):
+        command = f"{server.command} --calibrate conv --calibrator paper"
+        cli(command)
+        before = curve("runs/llm", "log_loss", calibrate="conv")
+        shown = cli("show --out runs/llm")
+        with monkeypatch.context() as edit:
+            edit.setattr(calibrate, "_BATCH", 2)
+            assert cli("show --out runs/llm") == shown
+            assert "Reused" not in cli(command)
+            assert curve("runs/llm", "log_loss", calibrate="conv") != before
+            assert "Reused" in cli(f"{command} --max-calls 0")
+        cli(f"{command} --max-calls 0")  # with the edit undone
+        assert curve("runs/llm", "log_loss", calibrate="conv") == before
+
+    def test_the_release_is_described_by_its_constants(self):
+        """If you have edited the calibrator for your own use, this test is expected to fail."""
+        assert fingerprint(arms.fit_calibrator) == chat_calibrators.RELEASED_CODE
+        assert f'version = "{llm_client._RELEASE}.' in (ROOT / "pyproject.toml").read_text("utf-8")
+
+    def test_a_new_run_needs_no_migration(self, cli, server, monkeypatch):
+        monkeypatch.setattr(migrate, "Client", None)
+        cli(server.command)
+        assert "differently" not in cli(server.command)
+
+    def test_readings_that_an_edited_reader_would_change_are_counted(self, cli, server, monkeypatch):
+        cli(f"{server.command} --protocol solo")
+        monkeypatch.setattr(llm, "read_move", lambda *arguments: None)
+        assert f"read {len(server.seen)} of the stored replies differently" in cli(f"{server.command} --protocol solo")
 
     def test_sampled_probabilities_are_calibrated_where_they_are_the_only_ones(self, cli, server):
         cli(f"{server.command} --protocol sampled --calibrate conv")
@@ -204,13 +233,15 @@ class TestChatExperiment:
         def kill_on_the_sixth(body):
             if len(server.seen) == 6:
                 process.send_signal(getattr(signal, how))
-                time.sleep(0.3)
+                process.stderr.readline()  # it has died, or it says that it is waiting for this reply
 
         server.fault = kill_on_the_sixth
         command = f"{server.command} --protocol action --workers 1"
         interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-        process = subprocess.Popen([sys.executable, ROOT / "train.py", *command.split()], preexec_fn=interruptible)
-        assert process.wait(60) in (130, -9)
+        code = "import train; train.printing.Progress.update = lambda *_: None; raise SystemExit(train.main())"
+        arguments = [sys.executable, "-c", code, *command.split(), "--out", Path("runs/llm").absolute()]
+        with subprocess.Popen(arguments, cwd=ROOT, preexec_fn=interruptible, stderr=subprocess.PIPE) as process:
+            assert process.wait(60) in (130, -9)
         cli(command)
         assert len(server.seen) - len({body["seed"] for body in server.seen}) == repeated
 

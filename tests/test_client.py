@@ -18,9 +18,11 @@ from concurrent import futures
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import requests
 
 import collabgap
 import llm
@@ -292,6 +294,19 @@ class TestChatSpeaker:
             assert np.array_equal(said, [forecast], equal_nan=True)
             assert [client.usage["unreadable"], client.usage["lost"], len(server.seen)] == [bad, lost, 3]
 
+    @pytest.mark.parametrize("prompts, most_requests", [(1, 10), (300, 70)])
+    def test_a_server_that_ignores_the_seed_stops_a_sampled_run(self, server, connect, prompts, most_requests):
+        server.always(completion("The cell below is open. " * 6 + "Move: down"))
+        for _ in range(2):  # the cached replies are no better
+            with pytest.raises(llm.ChatError, match="ignores the seed"):
+                llm.speaker(connect(cache="replies.sqlite"), "sampled")([SITUATION] * prompts, None)
+        assert len(server.seen) <= most_requests
+
+    @pytest.mark.parametrize("reply", ["Move: down", "The cell below is open. " * 6 + "({seed}). Move: down"])
+    def test_samples_may_agree_if_they_are_short_or_differ_in_their_words(self, server, connect, reply):
+        server.fault = lambda body: completion(reply.format(**body))
+        assert llm.speaker(connect(), "sampled")([SITUATION] * 8, None)[0].tolist() == [[1, 0, 0, 0]] * 8
+
     def test_a_prompts_samples_are_asked_together(self, server, connect):
         server.fault = lambda body: completion(f"Move: {body['prompt']}")
         speak = llm.speaker(connect(workers=1), "sampled", samples=3, prompt=lambda view, _: view)
@@ -489,7 +504,7 @@ class TestChatClient:
 
     def test_an_address_where_nothing_listens_is_an_error_soon(self, server, connect, clock):
         server.stop()
-        with pytest.raises(llm.ChatError, match="check the address"):
+        with pytest.raises(llm.ChatError, match="the address"):
             connect().ask(PROMPT)
         assert clock.now < 5
 
@@ -508,6 +523,31 @@ class TestChatClient:
         with pytest.raises(llm.ChatError, match="model"):
             connect().ask(PROMPT)
         assert len(server.seen) == 2
+
+    def test_a_quota_that_runs_out_in_mid_run_is_waited_out(self, server, connect, clock):
+        client = connect()
+        client.ask(PROMPT, 0)
+        server.fault = lambda body: failure(429, {}, code="insufficient_quota") if clock.now < 20 else None
+        assert client.ask(PROMPT, 1).text.endswith("Move: right")
+
+    def test_an_untrusted_certificate_is_named(self, connect, monkeypatch):
+        client = connect()
+        untrusted = requests.exceptions.SSLError("[SSL: CERTIFICATE_VERIFY_FAILED] self-signed certificate")
+        monkeypatch.setattr(client._connection.session, "post", Mock(side_effect=untrusted))
+        with pytest.raises(llm.ChatError, match="certificate.*REQUESTS_CA_BUNDLE"):
+            client.ask(PROMPT)
+        assert client.usage["sent"] == 1
+
+    def test_a_reply_to_a_prompt_that_was_cut_is_neither_used_nor_stored(self, server, connect):
+        server.first(completion("Cut", {"prompt_tokens": 2050}), completion("Whole", {"prompt_tokens": 7100}))
+        client = connect()
+        with pytest.raises(llm.ChatError, match="cut a prompt of 7,000 words.*context length"):
+            client.map(client.ask, ["word " * 7000])
+        assert client.ask("word " * 7000).text == "Whole"
+
+    def test_a_reply_that_ends_a_little_below_the_cap_is_truncated(self, server, connect):
+        server.first(completion("I wonder", {"completion_tokens": 2033, "total_tokens": 2133}, finish_reason="length"))
+        assert connect().ask(PROMPT) == llm.Reply("", tokens=2133, truncated=True)
 
     # Outages
 
@@ -557,7 +597,7 @@ class TestChatClient:
         [
             (EMPTY, "no completion"),
             (failure(400, message="Your credit balance is too low"), "credit balance is too low"),
-            (failure(429, code="insufficient_quota"), "quota"),
+            (failure(429, {}, code="insufficient_quota"), "quota"),
             (failure(429, {"Retry-After": "500"}), "wait 500 s"),
             (failure(404), "no model 'm'"),
             (failure(503), "server is running"),
@@ -760,7 +800,24 @@ class TestChatClient:
         assert b"Zq81" not in Path("replies.sqlite").read_bytes()
         assert connect(api_key="ollama").ask(PROMPT).text.endswith("to ollama")
 
+    @pytest.mark.parametrize("key", ["anything", "Placeholder", "dummy-authentication", "WHATEVER"])
+    def test_a_dummy_key_changes_no_ordinary_word(self, server, connect, key):
+        text = "Placeholder or not, I cannot see anything below, WHATEVER the authentication."
+        server.always(completion(text))
+        assert connect(api_key=key).ask(PROMPT).text == text
+
+    def test_a_key_of_many_letters_is_still_hidden(self, server, connect):
+        server.always(completion("You sent correcthorsebatterystaple"))
+        assert connect(api_key="correcthorsebatterystaple").ask(PROMPT).text == "You sent [key]"
+
     # Refused settings
+
+    @pytest.mark.parametrize("requests_that_fail", range(3, 12))
+    def test_an_outage_at_the_start_drops_no_setting(self, server, connect, requests_that_fail):
+        server.first(*[failure(500, {})] * requests_that_fail)
+        client = connect()
+        assert client.ask(PROMPT).retries == 0
+        assert not client.dropped
 
     @pytest.mark.parametrize(
         "setting, refusal",
@@ -769,6 +826,7 @@ class TestChatClient:
             ("reasoning_effort", failure(400, message='think value "low" is not supported')),
             ("reasoning_effort", (400, {}, {"error": "This model takes no reasoningEffort."})),
             ("reasoning_effort", failure(400, message="must be one of none or default")),
+            ("reasoning_effort", failure(500, {}, message="Jinja Exception: unexpected value")),
             ("seed", (422, {}, {"message": {"detail": [{"loc": ["body", "seed"], "msg": "Extra input"}]}})),
             ("temperature", failure(400, message="With reasoning_effort, this is fixed.", param="temperature")),
             ("temperature", (400, {}, b"Bad Request")),
@@ -784,8 +842,9 @@ class TestChatClient:
         [request] = server.seen
         assert {"seed", "temperature", "reasoning_effort", "max_tokens"} - set(request) == client.dropped == {setting}
 
-    def test_many_workers_blame_no_other_setting(self, server, connect):
-        server.refuse(reasoning_effort=failure(400))
+    @pytest.mark.parametrize("status", [400, 500])
+    def test_many_workers_blame_no_other_setting(self, server, connect, status):
+        server.refuse(reasoning_effort=failure(status))
         client = connect()
         client.map(functools.partial(client.ask, PROMPT), range(10))
         assert client.dropped == {"reasoning_effort"}

@@ -85,6 +85,8 @@ class TestCommandLine:
             ("", "COMMAND"),
             # A flag that would do nothing
             ("maze --protocol action --confidence 0.5", "--confidence does nothing"),
+            ("maze --rounds 1 --anchoring 0.9", "two or more --rounds"),
+            ("parity --rounds 1 --anchoring 0.9", "two or more --rounds"),
             ("maze --preset laptop --digits 3", "needs the GPT (--preset faithful)"),
             ("maze --message-floor 0.1", "--preset laptop"),
             ("maze --warm-up 5", "needs --optimizer adamw"),

@@ -22,7 +22,7 @@ from tests.support import ROOT, SMOKE, contents, curve, record_steps, select
 TINY = "--preset laptop --size 3 --rounds 2 --width 8 --layers 2 --heads 2 --steps 30 --batch 16 --n-test 50"
 
 
-@pytest.fixture(params=["1.0", "1.1", "1.2", "2.0"])
+@pytest.fixture(params=["1.0", "1.1", "1.2", "2.0", "3.0", "3.1"])
 def release(request, scratch):
     shutil.copytree(ROOT / "tests/data" / request.param, ".", dirs_exist_ok=True)
     return request.param
@@ -90,9 +90,20 @@ def test_both_calibrators(release):
         "1.1": [0.3143270486, 0.3555331234],
         "1.2": [0.3143270486, 0.3555331234],
         "2.0": [0.4691181911, 0.5040320936],
+        "3.0": [0.5660886275, 0.5975424458],
+        "3.1": [0.5660886275, 0.5975424458],
     }
     forecasts = [calibrator.predict([0.3, 0.7], [0.6, 0.4])[0] for calibrator in calibrate.load("calibrators.json")]
     assert forecasts == pytest.approx(expected[release], abs=1e-6)
+
+
+def test_an_earlier_releases_calibrators_are_not_replayed_after_an_edit(cli, monkeypatch, release):
+    monkeypatch.setattr(calibrate, "_BATCH", 16)
+    config = runs.load("chat")["config"]
+    before = set(Path("chat/calibrators").iterdir())
+    flags = f"--base-url {config['base_url']} --protocol prob --max-calls 0"
+    train.main(f"llm --model stand-in --preset smoke --calibrate conv {flags} --out chat".split())
+    assert set(Path("chat/calibrators").iterdir()) > before
 
 
 def test_a_chat_run_replays_without_a_request(cli, release):
@@ -101,7 +112,8 @@ def test_a_chat_run_replays_without_a_request(cli, release):
     flags = f"--base-url {config['base_url']} --protocol {' '.join(config['protocol'])} --max-calls 0"
     assert "(correct)" in cli("show --out chat")
     for _ in range(2):  # the second time, results.json is today's
-        cli(f"llm --model stand-in --preset smoke --calibrate conv {flags} --out chat")
+        out = cli(f"llm --model stand-in --preset smoke --calibrate conv {flags} --out chat")
+        assert re.search("(?s)An earlier release fitted.*as an earlier release read them", out)
         assert curve("chat", "log_loss") == pytest.approx(select(stored["rows"], "log_loss"), abs=1e-6)
 
 
@@ -120,6 +132,7 @@ def test_a_reply_without_a_stored_reading_is_read_as_it_was(server, protocol, re
     with closing(llm.Client("m", server.url, cache="replies.sqlite")) as client:
         llm.speaker(client, protocol, attempts=1)(situations, None)
     with closing(sqlite3.connect("replies.sqlite")) as database:
-        database.execute("DROP TABLE readings")
+        database.executescript("DROP TABLE readings; DROP TABLE upgrades")
     with closing(migrate.Client("m", server.url, cache="replies.sqlite", max_calls=0)) as client:
         assert llm.speaker(client, protocol)(situations, None)[0][0] == pytest.approx(forecast)
+        assert client.usage["earlier_readings"] == client.usage["changed_readings"] == 1

@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,12 +17,57 @@ import collabgap
 import gpt
 import maze
 import train
-from experiments import model_files, printing, runs, transcripts
+from experiments import mazes, model_files, printing, runs, transcripts
 from experiments.maze_sets import MazeSource
 from tests.support import ROOT, SMOKE, TEXT, curve, posix_only, python, random_examples, random_network, record_steps
 
+# The first process saves only once the second has finished the round, and is waiting for it.
+SAVE_LATE = """
+import os, sys, numpy, torch.distributed as dist, train
+
+savez, barrier = numpy.savez, dist.barrier
+numpy.savez = lambda *args, **arrays: barrier() or savez(*args, **arrays)
+if os.environ["RANK"] == "1":
+    dist.barrier = lambda: barrier() or barrier()
+sys.modules["matplotlib"] = None
+sys.exit(train.main())
+"""
+
+
+def on_each_trainer(monkeypatch, look):
+    resume = model_files.Checkpoints.resume
+    monkeypatch.setattr(model_files.Checkpoints, "resume", lambda self, trainer: look(trainer) or resume(self, trainer))
+
 
 class TestTraining:
+    def test_a_loss_that_is_huge_but_finite_is_an_error_and_no_model_is_saved(self, cli, monkeypatch):
+        def blow_up(trainer):
+            trainer.model.head.bias.data[0] = 1000
+
+        on_each_trainer(monkeypatch, blow_up)
+        assert re.search("diverged.*--rate", cli(SMOKE, 2))
+        assert not list(Path().rglob("*.npz"))
+
+    def test_a_run_that_blows_up_stops_early_even_if_it_could_recover(self):
+        trainer = gpt.Trainer(random_network(gpt.CausalGPT, TEXT), random_examples(TEXT), gpt.Plan(1000, 8, 1e-9))
+        with pytest.raises(ValueError, match="diverged"):
+            for step in range(50):
+                trainer.model.head.bias.data[0] = 1000 * (step < 10)
+                trainer.step()
+
+    def test_fit_stops_at_a_huge_loss_too(self, monkeypatch):
+        (tokens,), labels, _ = random_examples(TEXT)
+        gpt.fit(TEXT, tokens, labels, gpt.Plan(2, 8, 1e-9))  # learning nothing is no error
+        monkeypatch.setattr(gpt.Plan, "schedule", lambda plan, step: 1000)
+        with pytest.raises(ValueError, match=r"diverged to a loss of \d"):
+            gpt.fit(TEXT, tokens, labels, gpt.Plan(2, 8, 0.1))
+
+    @pytest.mark.parametrize("is_built", [True, False])
+    def test_a_build_of_torch_without_cuda_is_named(self, cli, monkeypatch, is_built):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: is_built)
+        assert ("no CUDA support" in cli("maze --preset paper", 2)) != is_built
+
     def test_a_step_is_torchs_adamw_with_clipping_decay_and_rates(self):
         ours, theirs = (random_network(gpt.CausalGPT, TEXT) for _ in range(2))
         examples = random_examples(TEXT)
@@ -54,10 +100,9 @@ class TestTraining:
 
     def test_every_protocol_draws_the_same_examples_after_the_same_forecast(self, cli, monkeypatch):
         drawn = []
-        trainer = gpt.Trainer
-        monkeypatch.setattr(gpt, "Trainer", lambda *args: drawn.append(args[1]) or trainer(*args))
+        on_each_trainer(monkeypatch, lambda trainer: drawn.append(trainer._examples))
         cli(f"{SMOKE} --protocol prob action")
-        first, prob, _, action = drawn
+        first, prob, action = drawn
         assert torch.equal(prob.weight, action.weight)
         assert len(prob.weight.unique()) > len(first.weight.unique())
         assert action.inputs[2].unique().tolist() == [0, 1]  # the network hears the action alone
@@ -79,8 +124,7 @@ class TestTraining:
 
     def test_one_training_set_serves_all_rounds_even_if_it_is_seen_often(self, cli, monkeypatch):
         labels = []
-        trainer = gpt.Trainer
-        monkeypatch.setattr(gpt, "Trainer", lambda *args: labels.append(args[1].target.tolist()) or trainer(*args))
+        on_each_trainer(monkeypatch, lambda trainer: labels.append(trainer._examples.target.tolist()))
         cli(
             "maze --preset paper --size 4 --rounds 3 --width 6 --steps 2 --batch 64 --n-train 9 --n-test 9 --device cpu"
         )
@@ -117,15 +161,9 @@ class TestTraining:
 
     @posix_only
     def test_two_processes_train_like_one_even_if_saving_is_slow(self, cli):
-        flags = f"{SMOKE} --steps 5 --batch 15"
+        flags = f"{SMOKE} --steps 5 --batch 15 --protocol prob action"  # the second protocol loads round 1's file
         cli(f"{flags} --out one")
-        Path("slow.py").write_text(
-            "import sys, time, numpy, train\n"
-            "savez = numpy.savez\n"
-            "numpy.savez = lambda *args, **arrays: time.sleep(0.5) or savez(*args, **arrays)\n"
-            "sys.modules['matplotlib'] = None\n"
-            "sys.exit(train.main())\n"
-        )
+        Path("slow.py").write_text(SAVE_LATE)
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
         torchrun = [sys.executable, "-m", "torch.distributed.run", *address, "--nproc-per-node", "2"]
@@ -136,8 +174,8 @@ class TestTraining:
         assert curve("two", "log_loss") == pytest.approx(curve("one", "log_loss"), abs=1e-3)
 
 
-def copy_of_the_source(*edits):
-    """Run SMOKE in a copy of the source, after replacing each (file, old, new) in it. It returns the output."""
+def copy_of_the_source(*edits, command=SMOKE, before=""):
+    """Run a command in a copy of the source, after replacing each (file, old, new) in it. It returns the output."""
     for path in [*ROOT.glob("*.py"), *ROOT.glob("experiments/*.py")]:
         copy = "copy" / path.relative_to(ROOT)
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -146,8 +184,23 @@ def copy_of_the_source(*edits):
         text = Path("copy", file).read_text("utf-8")
         assert old in text
         Path("copy", file).write_text(text.replace(old, new), "utf-8")
-    code = f"import sys, train; sys.modules['matplotlib'] = None; sys.stderr = sys.stdout; train.main({SMOKE.split()})"
-    return python(code, PYTHONPATH="copy")
+    code = "import sys, train; sys.modules['matplotlib'] = None; sys.stderr = sys.stdout"
+    return python(f"{code}\n{before}\ntrain.main({command.split()})", PYTHONPATH="copy")
+
+
+SURE = 0.999
+
+
+def is_sure(forecast):
+    return forecast.max(1, keepdims=True) > SURE
+
+
+def sending_doubt(speaker):
+    def speak(view, received):
+        forecast, message = speaker(view, received)
+        return forecast, message / (2 - is_sure(forecast))
+
+    return speak
 
 
 def clipping(least):
@@ -173,12 +226,50 @@ class TestSavedModels:
     def test_an_edit_to_the_training_trains_anew_and_deletes_nothing(self, cli):
         cli(SMOKE)
         harmless = [("gpt.py", text, f"{text} edited") for text in ("# (B, actions)", "The paper's GPT", "One update")]
-        harmless.append(("collabgap.py", "use c > 0", "edited"))
+        harmless.append(("collabgap.py", "raw = u + confidence *", "raw = u + 0.9 * confidence *"))
+        harmless.append(("calibrate.py", "_BATCH = 256", "_BATCH = 128"))
         assert copy_of_the_source(*harmless).count("reused") == 2
-        out = copy_of_the_source(("experiments/learner.py", "k > 1", "k >= 2"))
-        assert "the source has changed" in out
+        out = copy_of_the_source(("gpt.py", "gradient, 0.15", "gradient, 0.16"))
+        assert "the code has changed" in out
         assert "reused" not in out
         assert len(list(Path("runs/maze/models").iterdir())) == 4
+
+    def test_an_edit_during_a_run_does_not_put_old_models_under_the_new_codes_name(self):
+        edit = "gpt.py", "rate = plan.rate *", "rate = 0.5 * plan.rate *"
+        edit_after_import = "import gpt, pathlib; file = pathlib.Path(gpt.__file__)\n"
+        edit_after_import += f"file.write_text(file.read_text('utf-8').replace{edit[1:]}, 'utf-8')"
+        command = f"{SMOKE} --rounds 1 --seed 0 1"
+        assert copy_of_the_source(command=command, before=edit_after_import).count("trained on") == 2
+        assert copy_of_the_source(edit, command=command).count("trained on") == 2
+
+    def test_a_constant_that_a_protocols_helper_reads_is_part_of_the_name(self, cli, monkeypatch):
+        monkeypatch.setitem(collabgap.PROTOCOLS, "action", sending_doubt)
+        cli(f"{SMOKE} --protocol action")
+        monkeypatch.setitem(globals(), "SURE", 0.9999)  # too slight for a few sample messages to show
+        cli(f"{SMOKE} --protocol action")
+        assert re.findall(r"of 2: (reused|trained)", cli.stderr) == ["reused", "trained"]
+
+    def test_a_later_seed_has_the_name_that_it_has_alone(self):
+        copy_of_the_source(command=f"{SMOKE} --rounds 1 --seed 0 1")
+        assert "reused" in copy_of_the_source(command=f"{SMOKE} --rounds 1 --seed 1")
+
+    def test_another_text_trains_again(self, cli, monkeypatch):
+        command = f"{SMOKE} --rounds 1 --encoding text"
+        cli(command)
+        backwards = replace(mazes.PRESETS["smoke"], serialise=lambda *step: maze.serialise(*step)[:, ::-1].copy())
+        monkeypatch.setitem(mazes.PRESETS, "smoke", backwards)
+        cli(command)
+        assert "trained on" in cli.stderr
+
+    @pytest.mark.parametrize("flags, models", [("", "runs/maze/models"), ("--models nets", "nets")])
+    def test_the_next_run_removes_a_killed_runs_temporary_files(self, cli, flags, models):
+        cli(f"{SMOKE} --rounds 1 --calibrate self {flags}")
+        litter = [Path(models, "round2-abc.123.tmp"), Path("runs/maze/calibrators/prob.json.123.tmp")]
+        mine = Path(models, "notes.tmp")
+        for path in *litter, mine:
+            path.touch()
+        cli(f"{SMOKE} --rounds 1 {flags}")
+        assert list(Path().rglob("*.tmp")) == [mine]
 
     def test_an_edit_to_a_protocols_constant_trains_the_rounds_that_hear_it(self, cli, monkeypatch):
         for least in 0.01, 0.02:
@@ -189,7 +280,8 @@ class TestSavedModels:
     def test_a_model_is_not_shown_by_changed_code(self, cli, monkeypatch):
         cli(f"{SMOKE} --encoding text")
         monkeypatch.setattr(F, "gelu", torch.tanh)
-        assert "the network's code has changed" in cli("show", 2)
+        for command in "show", f"{SMOKE} --encoding text":
+            assert re.search("the network's code has changed.* delete that file", cli(command, 2))
 
     def test_a_model_is_not_shown_under_a_changed_protocol(self, cli, monkeypatch):
         monkeypatch.setitem(collabgap.PROTOCOLS, "prob", clipping(0.01))
