@@ -82,38 +82,48 @@ class MLP:
         """Minimise the cross-entropy with Adam, on random batches of rows."""
         p, y, prev, _ = _examples(p, y, prev, self.actions)
         self.uses_prev = prev is not None
-        n, d = p.shape
-        x = _side_by_side(p, prev)  # (n, d or 2d)
-        outcome = np.eye(d, dtype=np.float32)[y]  # (n, d): one-hot
-
-        # A report and the message before it are strongly correlated, which makes gradient descent slow.
-        # So the network is trained on inputs that a linear map has made uncorrelated.
-        centre, whiten = _whitening(x)
-        x = ((x - centre) @ whiten).astype(np.float32)
-
-        rng = np.random.default_rng(self.seed)
-        weights = _initial_weights(x.shape[1], 16 * d, d, rng)
-        steps = min(200 + n // 5, 5000)  # about 50 passes over the rows; more than 5,000 steps gain nothing
-        adam = _Adam(weights, steps, learning_rate=0.03, penalty=3 / n)  # the penalty curbs overfitting on few rows
-        for _ in range(steps):
-            batch = rng.integers(n, size=_BATCH)
-            layers = _forward(weights, x[batch])
-            # The cross-entropy −log softmax(logits)[y] has the gradient softmax(logits) − onehot(y).
-            d_logits = (_softmax(layers.logits) - outcome[batch]) / _BATCH
-            adam.step(_backward(weights, layers, d_logits))
-
-        # Two linear maps in a row are one. With the whitening folded in, the first layer reads raw probabilities.
-        weights["w1"] = whiten @ weights["w1"]
-        weights["b1"] = weights["b1"] - centre @ weights["w1"]
-        self._weights = weights
+        steps = min(200 + len(p) // 5, 5000)  # about 50 passes over the rows; more than 5,000 steps gain nothing
+        self._weights = _fit_mlp(p, y, prev, steps, np.random.default_rng(self.seed))
         return self
 
-    def predict(self, p: Any, prev: Any = None) -> np.ndarray:
-        """The calibrated forecasts (n, d), in the order of self.actions. One report (d,) gives one forecast."""
+    def predict(self, p: Any, prev: Any = None, *, speaker: Any = None) -> np.ndarray:
+        """The calibrated forecasts (n, d), in the order of self.actions. One report (d,) gives one forecast.
+
+        `speaker` matters only in a round with several speakers: see load().
+        """
         return _checked_forecasts(self, p, prev)
 
     def _forecast(self, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
-        return _softmax(_forward(self._weights, _side_by_side(p, prev)).logits)
+        return _mlp_forecast(self._weights, p, prev)
+
+
+def _fit_mlp(p: np.ndarray, y: np.ndarray, prev: np.ndarray | None, steps: int, rng: np.random.Generator) -> _Weights:
+    n, d = p.shape
+    x = _side_by_side(p, prev)  # (n, d or 2d)
+    outcome = np.eye(d, dtype=np.float32)[y]  # (n, d): one-hot
+
+    # A report and the message before it are strongly correlated, which makes gradient descent slow.
+    # So the network is trained on inputs that a linear map has made uncorrelated.
+    centre, whiten = _whitening(x)
+    x = ((x - centre) @ whiten).astype(np.float32)
+
+    weights = _initial_weights(x.shape[1], 16 * d, d, rng)
+    adam = _Adam(weights, steps, learning_rate=0.03, penalty=3 / n)  # the penalty curbs overfitting on few rows
+    for _ in range(steps):
+        batch = rng.integers(n, size=_BATCH)
+        layers = _forward(weights, x[batch])
+        # The cross-entropy −log softmax(logits)[y] has the gradient softmax(logits) − onehot(y).
+        d_logits = (_softmax(layers.logits) - outcome[batch]) / _BATCH
+        adam.step(_backward(weights, layers, d_logits))
+
+    # Two linear maps in a row are one. With the whitening folded in, the first layer reads raw probabilities.
+    weights["w1"] = whiten @ weights["w1"]
+    weights["b1"] = weights["b1"] - centre @ weights["w1"]
+    return weights
+
+
+def _mlp_forecast(weights: _Weights, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
+    return _softmax(_forward(weights, _side_by_side(p, prev)).logits)
 
 
 class _Layers(NamedTuple):
@@ -152,7 +162,7 @@ class _Adam:
     """Adam moves each weight by its recent mean gradient over that gradient's recent size, so all learn at one pace.
 
     The learning rate falls linearly to 0 over `steps`.
-    The loss gains penalty / 2 times the squared entries of w1 and w2.
+    The loss gains penalty / 2 times the squared entries of each two-dimensional weight.
     """
 
     def __init__(self, weights: _Weights, steps: int, learning_rate: float, penalty: float) -> None:
@@ -206,17 +216,18 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
 
 # Ours: the tuned calibrator
 
-_NETWORK_ROWS = 200_000  # more rows would only add time
-_PRECISION = 30  # of the normal prior on the network's weights
+_MOST_ROWS = 200_000  # more rows would only add time
 _Z90 = 1.6449  # 90% of a normal distribution lies within this many standard deviations
 
 
 class Calibrator:
-    """A calibrator for few rows: a parametric map of the report, and a network that corrects the map's logits.
+    """Our calibrator, which is safe on few rows. It forecasts with a weighted mean of three forecasters:
 
-    The map can undo §4's bias and apply a temperature, and learns from a hundred rows. The network learns what the
-    map misses, and is kept only as far as held-out rows support it.
-    `actions` is as for MLP.
+        the map           undoes §4's bias or applies a temperature. It has few parameters, and learns from 100 rows.
+        the paper's MLP   can learn any smooth distortion, given enough rows.
+        a linear model    reads log-probabilities, and can learn which actions a speaker confuses.
+
+    The weights depend on how well each one forecasts rows that it was not fitted on. `actions` is as for MLP.
     """
 
     def __init__(self, *, seed: int = 0, actions: Sequence[str] | None = None) -> None:
@@ -228,90 +239,144 @@ class Calibrator:
     def fit(self, p: Any, y: Any, prev: Any = None, *, groups: Any = None) -> Self:
         """`groups` has an id for each row. Rows that share one, such as a question, are not taken to be independent."""
         p, y, prev, present = _examples(p, y, prev, self.actions)
-        group = _group_numbers(groups, present)
         self.uses_prev = prev is not None
         rng = np.random.default_rng(self.seed)
-        rows = rng.permutation(len(p))[:_NETWORK_ROWS]
-        p = p[rows]
-        prev = _take(prev, rows)
-        outcome = np.eye(p.shape[1], dtype=bool)[y[rows]]
-        group = _renumbered(group[rows])
+        rows = _Rows(p, y, prev, _group_numbers(groups, present))
+        rows = rows.take(rng.permutation(len(p))[:_MOST_ROWS])
 
-        weights = _fit_map(p, outcome, prev, group)
-        mapped = _mapped(weights, p, prev)
-        features = _features(p, prev, mapped)
-        weights["centre"] = features.mean(0)
-        weights["scale"] = features.std(0) + 0.01
-        x = (features - weights["centre"]) / weights["scale"]
-        self._weights = weights | _supported_network(x.astype(np.float32), np.log(mapped), outcome, group, rng)
+        mixture = _choose_mixture(rows, rng)
+        weights = {"mixture": mixture} | _fit_map(rows)
+        if mixture[_MLP]:
+            weights |= _fit_quick_mlp(rows, rng)
+        if mixture[_LINEAR]:
+            weights |= _fit_linear(rows, rng)
+        self._weights = weights
         return self
 
-    def predict(self, p: Any, prev: Any = None) -> np.ndarray:
-        """The calibrated forecasts (n, d), in the order of self.actions. One report (d,) gives one forecast."""
+    def predict(self, p: Any, prev: Any = None, *, speaker: Any = None) -> np.ndarray:
+        """As MLP.predict."""
         return _checked_forecasts(self, p, prev)
 
     def _forecast(self, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
-        mapped = _mapped(self._weights, p, prev)
-        x = (_features(p, prev, mapped) - self._weights["centre"]) / self._weights["scale"]
-        return _softmax(np.log(mapped) + _forward(self._weights, x).logits)
+        if "mixture" not in self._weights:
+            return _format_1_forecast(self._weights, p, prev)
+        shares = zip(self._weights["mixture"], [_map_forecast, _mlp_forecast, _linear_forecast], strict=True)
+        return np.sum([share * forecast(self._weights, p, prev) for share, forecast in shares if share], axis=0)
+
+
+class _Rows(NamedTuple):
+    p: np.ndarray
+    y: np.ndarray
+    prev: np.ndarray | None
+    group: np.ndarray
+
+    def take(self, rows: np.ndarray | slice) -> _Rows:
+        return _Rows(self.p[rows], self.y[rows], _take(self.prev, rows), _renumbered(self.group[rows]))
 
 
 def _identity(actions: list[str], uses_prev: bool) -> Calibrator:
-    """A calibrator that passes reports on as they are. `train.py calibrate` stores it for a round without repair."""
-    # A fit on one row gives a network whose output is zero. Its map is then replaced by one that changes nothing.
-    uniform = np.full((1, len(actions)), 1 / len(actions))
-    calibrator = Calibrator(actions=actions).fit(uniform, [str(actions[0])], uniform if uses_prev else None)
+    """A calibrator that passes reports on as they are. `train.py calibrate` stores it where no repair is needed."""
+    calibrator = Calibrator(actions=actions)
+    calibrator.uses_prev = uses_prev
     theta = np.zeros((1, _INTERCEPTS + len(actions)))
-    calibrator._weights |= {"knobs": theta, "zeros": np.array([1e-300]), "shares": np.ones(1)}
+    calibrator._weights = {"mixture": _MAP_ALONE, "knobs": theta, "zeros": np.array([1e-300]), "shares": np.ones(1)}
     return calibrator
 
 
-def _features(p: np.ndarray, prev: np.ndarray | None, mapped: np.ndarray) -> np.ndarray:
-    """What the network reads: the probabilities, their logarithms, and the map's forecast."""
-    x = _side_by_side(p, prev)
-    return np.hstack([x, np.log(x + 1e-3), mapped])
+# The weights of the three forecasters
+
+_MAP, _MLP, _LINEAR = range(3)
+_MAP_ALONE = np.array([1.0, 0, 0])
+_MIXTURES = np.array([[6 - mlp - linear, mlp, linear] for mlp in range(7) for linear in range(7 - mlp)]) / 6  # (28, 3)
+_PREFERENCE = 3.0  # in nats: the prior prefers the map, which keeps honest reports almost unchanged
+_MOST_HELD_OUT = 6000  # this many rows are enough to choose three weights
+_MOST_ACTIONS_FOR_MLP = 30  # its size grows with the square of the actions, and with 200 one fit would take a minute
 
 
-def _supported_network(
-    x: np.ndarray, map_logits: np.ndarray, outcome: np.ndarray, group: np.ndarray, rng: np.random.Generator
-) -> _Weights:
-    """The network, with its output scaled by the share of it that held-out rows support.
-
-    With many actions it has thousands of weights, and would memorise its rows. So a trial network is fitted on three
-    quarters of the groups. The share is the one whose gain on the other quarter has the highest lower bound.
-    """
-    held = rng.permutation(group.max() + 1)[group] % 4 == 3
-    weights = _fit_network(x[~held], map_logits[~held], outcome[~held], rng)
-    correction = _forward(weights, x[held]).logits
-
-    def lower_bound(share: float) -> float:
-        before = _log_losses(map_logits[held], outcome[held])
-        after = _log_losses(map_logits[held] + share * correction, outcome[held])
-        gain = np.bincount(group[held], before - after)  # of each group
-        standard_error = np.linalg.norm(gain)  # of their sum, if the network were of no use
-        return gain.sum() - _Z90 * standard_error
-
-    share = max([0, 0.25, 0.5, 0.75, 1], key=lower_bound)
-    if share > 0:
-        weights = _fit_network(x, map_logits, outcome, rng)
-    weights["w2"] *= share
-    weights["b2"] *= share
-    return weights
+def _choose_mixture(rows: _Rows, rng: np.random.Generator) -> np.ndarray:
+    """The mean of the 28 mixtures, each weighted by the likelihood that it gives to held-out rows."""
+    n, d = rows.p.shape
+    if rows.group.max() < 10 or n < max(120, 30 * d):  # so few rows can support nothing but the map
+        return _MAP_ALONE
+    mixtures = _MIXTURES if d <= _MOST_ACTIONS_FOR_MLP else _MIXTURES[_MIXTURES[:, _MLP] == 0]
+    chances = mixtures @ _held_out_chances(rows, rng)  # (mixtures, held-out rows)
+    log_likelihood = np.log(chances).sum(1) / _design_effect(rows)
+    [posterior] = _softmax(np.array([log_likelihood + _PREFERENCE * mixtures[:, _MAP]]))
+    mixture = posterior @ mixtures
+    mixture[mixture < 0.02] = 0  # such a small part is not worth fitting
+    return mixture / mixture.sum()
 
 
-def _fit_network(x: np.ndarray, map_logits: np.ndarray, outcome: np.ndarray, rng: np.random.Generator) -> _Weights:
-    """As MLP.fit, but the forecast is softmax(the map's logits + the network's)."""
-    n, d = outcome.shape
-    map_logits = map_logits.astype(np.float32)
-    weights = _initial_weights(x.shape[1], 64, d, rng)
-    steps = min(100 + n // 2, 800)
-    adam = _Adam(weights, steps, learning_rate=0.02, penalty=_PRECISION / n)
+def _held_out_chances(rows: _Rows, rng: np.random.Generator) -> np.ndarray:
+    """(3, rows): the probability that each forecaster gives to a row's label, when it was fitted on the other folds."""
+    fold = rng.permutation(rows.group.max() + 1)[rows.group] % 3
+    chances = []
+    for number in range(3):
+        seen = rows.take(fold != number)
+        p, y, prev, _ = rows.take(np.flatnonzero(fold == number)[:_MOST_HELD_OUT])
+        forecasts = np.zeros((3, *p.shape))
+        forecasts[_MAP] = _map_forecast(_fit_map(seen), p, prev)
+        forecasts[_LINEAR] = _linear_forecast(_fit_linear(seen, rng), p, prev)
+        if p.shape[1] <= _MOST_ACTIONS_FOR_MLP:
+            forecasts[_MLP] = _mlp_forecast(_fit_quick_mlp(seen, rng), p, prev)
+        chances.append(forecasts[:, np.arange(len(y)), y])
+        if np.sum(fold <= number) >= _MOST_HELD_OUT:
+            break
+    return np.hstack(chances)
+
+
+def _fit_quick_mlp(rows: _Rows, rng: np.random.Generator) -> _Weights:
+    """The paper's MLP, trained for fewer steps than MLP.fit takes, because it is fitted up to four times."""
+    steps = min(100 + len(rows.p) // 5, 1500)
+    return _fit_mlp(rows.p, rows.y, rows.prev, steps, rng)
+
+
+# The linear model is  softmax(power · log p + prev_power · log prev + log-probabilities @ matrix + intercepts).
+#
+# The two powers are not penalised. So with few rows the model is close to a weighted product of the two messages,
+# and with many rows it is logistic regression on their logarithms.
+
+
+def _fit_linear(rows: _Rows, rng: np.random.Generator) -> _Weights:
+    n, d = rows.p.shape
+    # The floor keeps zeros finite. It follows the reports' own scale, because naive Bayes says much with 1e-20.
+    floor = np.median(rows.p[rows.p > 0]).clip(1e-30, 0.03)
+    logs = _logs(rows.p, rows.prev, floor)  # (n, d or 2d)
+    centre = logs.mean(0)
+    scale = logs.std() + 1e-6
+    x = ((logs - centre) / scale).astype(np.float32)
+    outcome = np.eye(d, dtype=np.float32)[rows.y]
+
+    inputs = x.shape[1]
+    diagonals = np.eye(inputs, dtype=np.float32).reshape(-1, d, inputs).mT  # (messages, inputs, d): picks one message
+    weights = {"matrix": np.zeros((inputs, d), np.float32), "intercepts": np.zeros((1, d), np.float32)}
+    weights["powers"] = np.zeros(len(diagonals), np.float32)
+
+    def whole_matrix() -> np.ndarray:
+        return weights["matrix"] + np.einsum("m,mia->ia", weights["powers"], diagonals)
+
+    steps = min(100 + n // 10, 1000)
+    adam = _Adam(weights, steps, learning_rate=0.25, penalty=2 / n)
     for _ in range(steps):
-        batch = rng.integers(n, size=_BATCH)
-        layers = _forward(weights, x[batch])
-        d_logits = (_softmax(map_logits[batch] + layers.logits) - outcome[batch]) / _BATCH
-        adam.step(_backward(weights, layers, d_logits))
-    return weights
+        batch = rng.integers(n, size=_BATCH) if n > 2 * _BATCH else np.arange(n)
+        logits = x[batch] @ whole_matrix() + weights["intercepts"]
+        d_logits = (_softmax(logits) - outcome[batch]) / len(batch)
+        d_matrix = x[batch].T @ d_logits
+        d_powers = np.einsum("ia,mia->m", d_matrix, diagonals)
+        adam.step({"matrix": d_matrix, "intercepts": d_logits.sum(0, keepdims=True), "powers": d_powers})
+
+    matrix = whole_matrix().astype(float) / scale  # with the standardising folded in
+    return {"matrix": matrix, "intercepts": weights["intercepts"][0] - centre @ matrix, "floor": floor}
+
+
+def _linear_forecast(weights: _Weights, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
+    return _softmax(_logs(p, prev, weights["floor"]) @ weights["matrix"] + weights["intercepts"])
+
+
+def _logs(p: np.ndarray, prev: np.ndarray | None, floor: np.ndarray) -> np.ndarray:
+    """The log-probabilities of p and prev side by side, each less the mean of its own message."""
+    logs = np.log(_side_by_side(p, prev) + floor).reshape(len(p), -1, p.shape[1])  # (n, messages, d)
+    return (logs - logs.mean(2, keepdims=True)).reshape(len(p), -1)
 
 
 def _log_losses(logits: np.ndarray, outcome: np.ndarray) -> np.ndarray:
@@ -365,7 +430,7 @@ def _unbiased(theta: np.ndarray, p: np.ndarray, prev: np.ndarray | None) -> np.n
     return (honest + np.sqrt(honest**2 + radius**2)) / 2 + 1e-12
 
 
-def _mapped(weights: _Weights, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
+def _map_forecast(weights: _Weights, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
     """The map's forecast: the weighted mean over its fitted models. Files call theta "knobs", and underflow "zeros"."""
     underflows = weights.get("zeros", np.zeros(len(weights["shares"])))  # the first files had no such key
     forecast = np.zeros(p.shape)
@@ -382,16 +447,15 @@ class _Model(NamedTuple):
     intercept_prior: float = 1.0  # the intercepts' standard deviation. That of the others is 1.
 
 
-def _fit_map(p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None, group: np.ndarray) -> _Weights:
+def _fit_map(rows: _Rows) -> _Weights:
     """Bayesian model averaging: fit a few models, each with some of the parameters, and weigh them by evidence."""
-    d = p.shape[1]
-    rows = slice(max(40_000 // d, 2000))  # so few parameters need no more
+    d = rows.p.shape[1]
+    rows = rows.take(slice(max(40_000 // d, 2000)))  # so few parameters need no more
+    row_weight = 1 / _design_effect(rows)
     # Column-major arrays make the many sums over a few actions several times faster.
-    p = np.asfortranarray(p[rows])
-    outcome = np.asfortranarray(outcome[rows])
-    if prev is not None:
-        prev = np.asfortranarray(prev[rows])
-    row_weight = 1 / _design_effect(p, outcome, prev, group[rows])
+    p = np.asfortranarray(rows.p)
+    outcome = np.asfortranarray(np.eye(d, dtype=bool)[rows.y])
+    prev = None if rows.prev is None else np.asfortranarray(rows.prev)
 
     models = _models(p, prev)
     fits = [_fit_model(model, p, outcome, prev, row_weight) for model in models]
@@ -426,8 +490,10 @@ def _models(p: np.ndarray, prev: np.ndarray | None) -> list[_Model]:
     return models
 
 
-def _design_effect(p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None, group: np.ndarray) -> float:
+def _design_effect(rows: _Rows) -> float:
     """How many rows are worth one independent row: 1 if a group's rows are unrelated, its size if they are copies."""
+    p, y, prev, group = rows
+    outcome = np.eye(p.shape[1], dtype=bool)[y]
     # What each row says about the weight that p and prev deserve: its error's component along each of them.
     reports = [p] if prev is None else [p, prev]
     scores = np.column_stack([((outcome - p) * report).sum(1) for report in reports])  # (n, 1 or 2)
@@ -578,21 +644,48 @@ def _fieller(a: float, b: float, var_a: float, cov: float, var_b: float) -> tupl
 
 # Ours: files
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 class FileError(ValueError):
     """A file that does not hold the calibrators that were asked for."""
 
 
-def save(path: str | Path, calibrators: Sequence[MLP | Calibrator]) -> None:
+class _BySpeaker:
+    """The calibrators of a round in which several speakers spoke. Letter case does not matter in their names."""
+
+    def __init__(self, speakers: dict[str, MLP | Calibrator]) -> None:
+        self.speakers = speakers
+        first = next(iter(speakers.values()))
+        self.actions = first.actions
+        self.uses_prev = first.uses_prev
+
+    def predict(self, p: Any, prev: Any = None, *, speaker: Any = None) -> np.ndarray:
+        """As MLP.predict, with the calibrator of the speaker who sent these reports."""
+        for name, calibrator in self.speakers.items():
+            if speaker is not None and name.casefold() == str(speaker).casefold():
+                return calibrator.predict(p, prev)
+        raise ValueError(
+            f"speaker={speaker!r:.60} is not a speaker of this round, which has a calibrator for each. "
+            f"Pass speaker= as one of {list(self.speakers)!r:.300}."
+        )
+
+
+_Round = MLP | Calibrator | _BySpeaker
+
+
+def save(path: str | Path, calibrators: Sequence[_Round]) -> None:
     """Write fitted calibrators, such as one for each round, to one JSON file."""
-    if isinstance(calibrators, MLP | Calibrator):
-        raise ValueError("save() takes a list: pass [calibrator]")
+    if isinstance(calibrators, _Round):
+        raise ValueError("save() takes a list, so pass [calibrator].")
+    _write(path, calibrators)
+
+
+def _write(path: str | Path, calibrators: Sequence[_Round], **notes: Any) -> None:
     entries = [_entry(calibrator) for calibrator in calibrators]
     temporary = Path(f"{path}.{os.getpid()}.tmp")  # an interrupted write leaves the old file whole
     try:
-        temporary.write_text(json.dumps({"format": _FORMAT, "calibrators": entries}), "utf-8")
+        temporary.write_text(json.dumps({"format": _FORMAT, **notes, "calibrators": entries}), "utf-8")
         temporary.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
@@ -600,44 +693,70 @@ def save(path: str | Path, calibrators: Sequence[MLP | Calibrator]) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _entry(calibrator: MLP | Calibrator) -> dict[str, Any]:
+def _entry(calibrator: _Round) -> dict[str, Any]:
+    if isinstance(calibrator, _BySpeaker):
+        return {"speakers": {name: _entry(own) for name, own in calibrator.speakers.items()}}
     if not calibrator._weights:
         raise ValueError("a calibrator is not fitted: call fit() before saving")
-    # The format gives every network a centre and a scale for its inputs. The paper's MLP reads them as they are.
-    weights = {"centre": 0.0, "scale": 1.0} | {name: w.tolist() for name, w in calibrator._weights.items()}
     return {
         "plain": isinstance(calibrator, MLP),
         "seed": calibrator.seed,
         "actions": calibrator.actions,
         "uses_prev": calibrator.uses_prev,
-        "weights": weights,
+        "weights": {name: weight.tolist() for name, weight in calibrator._weights.items()},
     }
 
 
-def load(path: str | Path) -> list[MLP | Calibrator]:
-    """Read what save() wrote."""
+def load(path: str | Path) -> list[_Round]:
+    """Read what save() or `train.py calibrate` wrote: one object for each round.
+
+    If a round of the log had several speakers, then that object's predict() needs the speaker's name as `speaker=`.
+    """
+    return _parsed(Path(path).read_bytes(), path)
+
+
+def _parsed(contents: bytes, path: str | Path) -> list[_Round]:
     try:
-        stored = json.loads(Path(path).read_text("utf-8-sig"))
-        if stored["format"] != _FORMAT:
+        stored = json.loads(contents)
+        if stored["format"] not in (1, _FORMAT):
             raise ValueError(f"it has format {stored['format']!r}, which needs a newer collabgap")
         return [_restored(entry) for entry in stored["calibrators"]]
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+        StopIteration,
+    ) as error:
         reason = str(error)[:200]
         raise FileError(f"{path} is not a readable calibrator file ({reason}): restore it, or fit again") from None
 
 
-def _restored(entry: dict[str, Any]) -> MLP | Calibrator:
+def _restored(entry: dict[str, Any]) -> Any:
+    if "speakers" in entry:
+        return _BySpeaker({name: _restored(own) for name, own in entry["speakers"].items()})
     kind = MLP if entry["plain"] else Calibrator
     calibrator = kind(seed=entry["seed"], actions=entry["actions"])
     calibrator.uses_prev = entry["uses_prev"]
     calibrator._weights = {name: np.array(weight, float) for name, weight in entry["weights"].items()}
     # One forecast shows whether the weights are all there and fit together.
-    d = len(calibrator._weights["b2"])
+    d = _count_actions(calibrator)
     uniform = np.full(d, 1 / d)
     forecast = calibrator.predict(uniform, uniform if calibrator.uses_prev else None)
     if not np.isfinite(forecast).all():
         raise ValueError("its forecasts are not numbers")
     return calibrator
+
+
+def _format_1_forecast(weights: _Weights, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
+    """A tuned calibrator in a file of format 1 is the map, with a network that corrects the map's logits."""
+    mapped = _map_forecast(weights, p, prev)
+    messages = _side_by_side(p, prev)
+    features = np.hstack([messages, np.log(messages + 1e-3), mapped])
+    correction = _forward(weights, (features - weights["centre"]) / weights["scale"]).logits
+    return _softmax(np.log(mapped) + correction)
 
 
 # Helpers: each takes an argument in its one form, or says what to give instead
@@ -761,7 +880,7 @@ def _checked_forecasts(calibrator: MLP | Calibrator, p: Any, prev: Any) -> np.nd
     if not calibrator.uses_prev and prev is not None:
         raise ValueError("this calibrator was fitted without prev: use `lambda p, prev: calibrator.predict(p)`")
     reports, prev, present = _reports(p, prev)
-    d = len(calibrator._weights["b2"])
+    d = _count_actions(calibrator)
     if reports.shape[1] != d:
         raise ValueError(f"p has {reports.shape[1]} actions: this calibrator was fitted on {d}")
 
@@ -771,6 +890,12 @@ def _checked_forecasts(calibrator: MLP | Calibrator, p: Any, prev: Any) -> np.nd
         block = slice(start, start + 1024)
         forecasts[rows[block]] = calibrator._forecast(reports[block], _take(prev, block))
     return forecasts.reshape(np.shape(p))
+
+
+def _count_actions(calibrator: MLP | Calibrator) -> int:
+    if isinstance(calibrator, MLP):
+        return len(calibrator._weights["b2"])
+    return calibrator._weights["knobs"].shape[1] - _INTERCEPTS
 
 
 def _take(prev: np.ndarray | None, rows: np.ndarray | slice) -> np.ndarray | None:

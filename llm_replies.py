@@ -7,7 +7,7 @@ A reply is read by its form. None means unreadable: that costs one more call, wh
        "the answer is B" or "down: 0.7, right: 0.3". It does not count after a possessive or a negation, as in
        "Partner's move: right". "That move is right" does not count either, because "right" is also an ordinary word.
     3. The answer is the statement that ends the reply, whatever earlier statements say. Only punctuation may follow
-       it, or the text of a lettered option, as in "Answer: C. Vitamin D".
+       it, or the text of a lettered option, as in "Answer: C. Vitamin D", or a confidence.
     4. Words may lead into that statement, as in "Next move: down". But if an earlier statement began a line or a
        sentence, or stands in the same sentence, then the last one may be only a remark, and the reply is unreadable.
 
@@ -34,35 +34,95 @@ _NUMBER = r"(?>(?:\d+(?:\.\d+)?|\.\d+)(?:e-?\d+)?(?: ?/ ?[1-9]\d*)?(?: ?%)?)"  #
 _PUNCTUATION = r"[^\w?]*+"  # a question is no answer
 _POSSESSIVE = r"(?:\w's|\b(?:your|their|his|her))(?: (?!my |the )\w+){0,2}:? ?"  # partner's latest
 _NEGATION = r"(?:n't|\bnot)(?: \w+)? "  # don't think
+_CONFIDENCE = (  # confidence: 85%, or 85% confident
+    rf"\b(?:with (?:a )?|my )?confidence(?: level| score)?(?: is| of)?[ :=≈~\n]{{1,4}}({_NUMBER})"
+    rf"|(?<![\w.-])(?:with |i am |i'm )?({_NUMBER}) (?:confident|confidence|sure)"
+)
 _LONGEST_OPTION = 500  # characters
+_ABOVE_CHANCE = 1e-4
 
 
 def read_move(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray | None:
     """The action in "Move: down" or "The answer is (B)", one-hot. The whole reply may also be the action's name."""
     names = _names(actions)
-    text = _plain(_decode_json(answer(reply), names))
-    action = rf"(?:[-•] )?[(\[ ]{{0,3}}(?:option \(?)?(?P<action>{_any_of(names)})"  # down, (b), option b
-
-    one_hot = dict(zip(names, np.eye(len(names)), strict=True))
-    if name_alone := re.fullmatch(rf"(?:#+ )?{action}{_PUNCTUATION}", text):
-        return one_hot[name_alone["action"]]
-
-    found = _last_statement(rf"(?:{_LABEL}){{1,3}}{action}", text)
-    if found is None:
+    name, _ = _answer_and_confidence(_plain(_decode_json(answer(reply), names)), names)
+    if name is None:
         return None
-    name = found["action"]
-    rest = text[found.end() :]
-    if re.fullmatch("[a-z]", name):
-        rest = rest.removeprefix(_option_text(rest[:_LONGEST_OPTION], names))
-    if not re.fullmatch(_PUNCTUATION, rest):
-        return None
-    return one_hot[name]
+    return np.eye(len(names))[names.index(name)]
 
 
 def read_probabilities(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray | None:
-    """The distribution in "down: 0.7, right: 0.3, up: 0, left: 0", on one line or with one action a line."""
+    """The distribution in "down: 0.7, right: 0.3, up: 0, left: 0", or in an answer with a confidence.
+
+    With four actions, "Answer: B" and "Confidence: 85%" give 0.05, 0.85, 0.05 and 0.05.
+    """
     names = _names(actions)
     text = _plain(_decode_json(answer(reply), names))
+    listed = _listed_probabilities(text, names)
+    if listed is not None:
+        return listed
+
+    name, number = _answer_and_confidence(text, names)
+    if name is None or number is None:
+        return None
+    confidence = _value(number)
+    if "%" not in number and confidence > 10:  # a percentage may lack its sign
+        confidence /= 100
+    if confidence > 1:  # a bare 8 could be a percentage or a score out of 10
+        return None
+    return np.array(_spread(names.index(name), confidence, len(names)))
+
+
+def _spread(chosen: int, confidence: float, actions: int) -> list[float]:
+    """The chosen action gets the stated probability, and the others share the rest evenly. Logs use this rule too.
+
+    A confidence at or below chance counts as just above chance, so that the chosen action stays the most likely one.
+    """
+    if confidence < 1 / actions + 1e-9:
+        confidence = 1 / actions + _ABOVE_CHANCE
+    p = [(1 - confidence) / (actions - 1)] * actions
+    p[chosen] = confidence
+    return p
+
+
+def _answer_and_confidence(text: str, names: list[str]) -> tuple[str | None, str | None]:
+    """The action that the reply ends with, and the number in a confidence that stands right after or before it."""
+    text, confidence = _without_final_confidence(text)
+    action = rf"(?:[-•] )?[(\[ ]{{0,3}}(?:option \(?)?(?P<action>{_any_of(names)})"  # down, (b), option b
+    if name_alone := re.fullmatch(rf"(?:#+ )?{action}{_PUNCTUATION}", text):
+        return name_alone["action"], confidence
+
+    statement = rf"(?:{_LABEL}){{1,3}}{action}"
+    found = _last_statement(statement, text)
+    if found is None:
+        return None, None
+    name = found["action"]
+    rest = text[found.end() :]
+    option = _option_text(rest[:_LONGEST_OPTION], names) if re.fullmatch("[a-z]", name) else ""
+    if not re.fullmatch(_PUNCTUATION, rest.removeprefix(option)):
+        return None, None
+    if re.search(r"\w \Z", rest):  # the confidence is part of the option, as in "C. It holds with 95% confidence"
+        return name, None
+    if confidence is None:
+        earlier, confidence = _without_final_confidence(text[: found.start()])
+        is_in_a_sentence = re.search(r"\w \Z", earlier)
+        follows_another_answer = re.search(rf"{statement}[^\n]*+\W*+\Z", earlier[-_LONGEST_OPTION:])
+        if is_in_a_sentence or follows_another_answer:
+            confidence = None
+    return name, confidence
+
+
+def _without_final_confidence(text: str) -> tuple[str, str | None]:
+    """The text before a confidence that ends it, and that confidence's number. Or else the whole text, and None."""
+    found = re.compile(rf"(?:{_CONFIDENCE}){_PUNCTUATION}\Z").search(text, max(len(text) - 200, 0))
+    if found is None or _is_disowned(found):
+        return text, None
+    return text[: found.start()], found[1] or found[2]
+
+
+def _listed_probabilities(text: str, names: list[str]) -> np.ndarray | None:
+    """The list that ends the reply. It may stand on one line, or have one action on each line."""
+    text, _ = _without_final_confidence(text)
     action = rf"(?:probability of |option |p ?[(\[] ?)?\(?({_any_of(names)}) ?[)\]]?"  # down, P(down)
     pair = rf"{action} ?(?:[:=≈|→–—]|- )[ ~≈]*({_NUMBER})"  # down: 0.7
     on_one_line = rf"{pair}(?:[,;| ]{{1,5}}(?:and )?{pair})+"
@@ -197,6 +257,9 @@ def _decode_json(text: str, names: list[str]) -> str:
                 kept.append(f"{field}: {value}")
         if not kept:
             return found[0]
+        for field, value in fields:
+            if _plain(field) == "confidence" and re.fullmatch(_NUMBER, _plain(str(value))):
+                kept.append(f"{field}: {value}")
         if text.startswith(",", found.end()):  # it opens a line, so that by rule 4 a later field cannot pass for it
             return "\n" + ", ".join(kept)
         return ", ".join(kept)

@@ -85,9 +85,9 @@ def _calibrate(line: _CommandLine) -> None:
 
     The columns are conversation, round, label, and p_<action> for each action.
     """
-    from experiments import own_data
+    from experiments import log_report, own_data
 
-    _experiment("calibrate", line.settings({"default": own_data.Settings()}), own_data.run, own_data.describe)
+    _experiment("calibrate", line.settings({"default": own_data.Settings()}), own_data.run, log_report.describe)
 
 
 def _show(line: _CommandLine) -> None:
@@ -286,7 +286,7 @@ def _options(field: Field[Any], kind: Any, presets: dict[str, Any]) -> dict[str,
     kind = (*get_args(kind), kind)[0]  # the int in tuple[int, ...] or in int | None
     if kind is str:
         choices = field.metadata["choices"]
-        return options | {"choices": choices() if callable(choices) else choices}
+        return options | {"choices": choices() if callable(choices) else choices, "metavar": field.metadata["metavar"]}
     low, high = field.metadata["limits"]
 
     def number(text: str) -> float:

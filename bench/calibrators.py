@@ -101,7 +101,8 @@ Forecaster = Callable[[np.ndarray], np.ndarray]
 Peer = Callable[[np.ndarray, np.ndarray, float], Forecaster]
 
 
-def raw(logs: np.ndarray, y: np.ndarray, penalty: float) -> Forecaster:
+def as_reported(logs: np.ndarray, y: np.ndarray, penalty: float) -> Forecaster:
+    """The reports themselves. Only the value that stands for a reported zero is tuned."""
     return lambda logs: np.exp(logs[:, 0])
 
 
@@ -167,7 +168,7 @@ def with_best_settings(peer: Peer, penalties: tuple[float, ...] = ()) -> Method:
 
 
 METHODS: dict[str, Method] = {
-    "raw": with_best_settings(raw),
+    "zeros replaced": with_best_settings(as_reported),
     "tuned": tuned,
     "paper's MLP": papers_mlp,
     "logistic": with_best_settings(logistic, PENALTIES),

@@ -15,7 +15,7 @@ import numpy as np
 
 import collabgap
 from bench.calibrators import METHODS, Method, print_header, print_row
-from experiments import log_files, own_data, transcripts
+from experiments import bias_tests, transcripts
 
 FOLDS = 5
 REPEATS = 2  # of the cross-validation, each with other folds
@@ -36,7 +36,7 @@ def cross_validated(fit: Method, transcript: transcripts.Transcript, rows: np.nd
 
 def examples(transcript: transcripts.Transcript, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any, np.ndarray]:
     """p, y, prev and the questions, for rows that are all in round 1 or all in later rounds."""
-    prev = transcript.p[rows - 1] if transcript.round[rows[0]] > 1 else None
+    prev = transcript.previous(rows) if transcript.round[rows[0]] > 1 else None
     return transcript.p[rows], transcript.label[rows], prev, transcript.group[rows]
 
 
@@ -56,7 +56,7 @@ def print_losses(name: str, transcript: transcripts.Transcript, parts: list[np.n
 
 def print_bias(name: str, transcript: transcripts.Transcript, rows: np.ndarray) -> None:
     p, y, prev, questions = examples(transcript, rows)
-    bias = own_data.bias(p, y, prev, questions)
+    bias = bias_tests.estimate(p, y, prev, questions)
     c = estimate(bias["confidence"], bias["confidence_ci"])
     anchoring = estimate(bias["anchoring"], bias["anchoring_ci"])
     checks = ["yes" if bias[check] else "no" for check in ("clipped", "heard_bias", "formula_fits")]
@@ -71,18 +71,14 @@ def estimate(value: float | None, interval: Any) -> str:
 
 
 def measure(path: Path) -> None:
-    with path.open("rb") as file:
-        table = log_files.Table(file)
-        model_at = {row.line: row.cells.get("model", "") for row in table.rows()}
-    group = "question_id" if "question_id" in table.columns else "group"
+    group = "question_id" if "question_id" in path.read_text("utf-8").partition("\n")[0] else "group"
     transcript = transcripts.read(path, group=group, skip_bad_rows=True)
     print(f"\n{path.name}: {transcript.group.max() + 1} questions, {transcript.bad_rows} bad rows left out")
     rounds = {"round 1": np.flatnonzero(transcript.round == 1)}
     if transcript.round.max() > 1:
         rounds["replies"] = np.flatnonzero(transcript.round > 1)
     last = list(rounds.values())[-1]  # these rows are each model's own forecasts
-    model = np.array([model_at[line] for line in transcript.line[last]])
-    by_model = {name: last[model == name] for name in np.unique(model) if name}
+    by_model = {name: last[transcript.speaker[last] == i] for i, name in enumerate(transcript.speakers) if name}
 
     print_header("Forecasts", "Rows", *METHODS, "tuned − best other")
     for name, rows in rounds.items():

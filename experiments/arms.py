@@ -120,7 +120,7 @@ def fit_calibrator(kind: str, seed: int, p: np.ndarray, y: np.ndarray, prev: Any
     return calibrator.fit(p, y, prev)
 
 
-def as_repair(calibrator: Fitted, arm: Arm) -> collabgap.Retelling:
+def as_repair(calibrator: calibrate._Round, arm: Arm) -> collabgap.Retelling:
     return lambda p, previous: calibrator.predict(p, arm.calibrator_sees(previous))
 
 
@@ -159,7 +159,9 @@ def fit_calibrators(
     return calibrators
 
 
-def calibrated(speakers: list[collabgap.Speaker], arm: Arm, calibrators: list[Fitted]) -> list[collabgap.Speaker]:
+def calibrated(
+    speakers: list[collabgap.Speaker], arm: Arm, calibrators: Sequence[calibrate._Round]
+) -> list[collabgap.Speaker]:
     """§4: each round's reports pass through its calibrator."""
     rounds = zip(speakers, calibrators, strict=True)
     return [collabgap.reporting(speaker, as_repair(calibrator, arm)) for speaker, calibrator in rounds]
@@ -176,7 +178,7 @@ class Talk(NamedTuple):
 
 
 Played = dict[Arm, Talk]
-Calibrators = dict[Arm, list[Fitted]]  # one for each round of each arm that has a repair
+Calibrators = dict[Arm, Sequence[calibrate._Round]]  # one for each round of each arm that has a repair
 
 
 def score(played: Played, mazes: Mazes) -> list[Row]:

@@ -21,7 +21,7 @@ import collabgap
 import llm
 import maze
 from collabgap import Retelling, Speaker
-from experiments import arms, log_files, maze_sets, migrate, own_data, printing, runs
+from experiments import arms, bias_tests, log_files, maze_sets, migrate, printing, runs
 from experiments.arms import Arm, Played, Results, Row, Talk
 from experiments.chat_calibrators import SavedCalibrators
 from experiments.maze_sets import Mazes, MazeSource
@@ -428,7 +428,9 @@ class Log:
         for k, entries, forecasts, received in first_rollout.by_round():
             labels = np.array([said.step.label for said in entries])
             groups = np.array([said.group for said in entries])
-            yield {"round": k, "repaired": bool(self.repairs)} | own_data.bias(forecasts, labels, received, groups)
+            yield {"round": k, "repaired": bool(self.repairs)} | bias_tests.estimate(
+                forecasts, labels, received, groups
+            )
 
 
 def write_logs(logs: dict[str, Log], folder: Path, suffix: str) -> None:
@@ -460,7 +462,7 @@ def describe(settings: Settings, results: Results) -> str:
     for arm_name in dict.fromkeys(map(name, results["bias"])):
         estimates = [row for row in results["bias"] if name(row) == arm_name]
         lines.append(f"The bias of the model's own reports [90% CI], {arm_name}:")
-        for row, words in zip(estimates, own_data.bias_lines(estimates, not estimates[0]["repaired"]), strict=True):
+        for row, words in zip(estimates, bias_tests.in_words(estimates, not estimates[0]["repaired"]), strict=True):
             lines.append(f"  round {row['round']}: {words}")
     for row in results["differences"]:
         gain = printing.estimate(row["success"], row["success_ci"], "+.3f")

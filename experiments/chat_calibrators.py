@@ -15,11 +15,11 @@ import numpy as np
 
 import calibrate
 from experiments import arms, runs
-from experiments.arms import Arm, Fitted
+from experiments.arms import Arm
 from experiments.fingerprints import fingerprint
 
 # The fingerprint of the calibrators' code as this release ships it. Any other fingerprint means that it was edited.
-RELEASED_CODE = "3b146f"
+RELEASED_CODE = "78befc"
 
 
 def running_code() -> str:
@@ -40,7 +40,9 @@ class SavedCalibrators:
         self.code = running_code() if code is None else code
         self.counts = {"calibrators": 0, "earlier_calibrators": 0}  # of those that were reused
 
-    def calibrator(self, arm: Arm, seed: int, p: np.ndarray, y: np.ndarray, prev: np.ndarray | None) -> Fitted:
+    def calibrator(
+        self, arm: Arm, seed: int, p: np.ndarray, y: np.ndarray, prev: np.ndarray | None
+    ) -> calibrate._Round:
         data = self.name_of_data(arm, seed, p, y, prev)
         own = self.folder / f"{data}.{self.code}.json"
         usable = [own] if own.exists() else []

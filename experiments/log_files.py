@@ -21,7 +21,9 @@ from typing import IO, Any, NamedTuple
 from experiments.settings import InputError
 
 MAX_ROWS = 10_000_000
-OUR_COLUMN = re.compile(r"conversation|round|label|group|(raw_)*p_.+")
+OUR_COLUMN = re.compile(r"conversation|round|label|group|speaker|agent|model|answer|confidence|(raw_)*p_.+")
+MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}  # as R, pandas and spreadsheets write it
+NEEDED_COLUMNS = "A log needs a column p_<action> for each action, such as p_yes, or the columns answer and confidence."
 SEPARATORS = ",;\t|"
 SUM_TOLERANCE = 0.1 + 1e-6  # with room for rounding, so that sums of 0.9 and 1.1 pass
 
@@ -38,7 +40,7 @@ def copy_log(path: str | Path, copy: IO[bytes]) -> str:
             quotes += len(parts) - 1
             rows += b"".join(outside_quotes).count(b"\n")
             if rows > MAX_ROWS + 1:  # and the header
-                raise InputError(f"it has over {MAX_ROWS:,} rows, which is the limit: use some of its conversations")
+                raise InputError(f"it has over {MAX_ROWS:,} rows, which is the limit. Use some of its conversations.")
             checksum.update(chunk)
             copy.write(chunk)
     copy.flush()
@@ -52,7 +54,7 @@ class Row(NamedTuple):
 
 
 class Table:
-    """The table starts at the first JSON object, or the first line that names two actions. A title may stand above."""
+    """The table starts at the first JSON object, or at the first line that is a header. A title may stand above it."""
 
     def __init__(self, file: IO[bytes]) -> None:
         csv.field_size_limit(2**31 - 1)  # a cell may hold a whole reply
@@ -63,6 +65,8 @@ class Table:
             self.columns = list(dict.fromkeys(column for row in self.rows() for column in row.cells))
         else:
             self.columns = column_names(tuple(next(self.records(self.lines(self.start)))))
+        has_probabilities = sum(map(is_action, self.columns)) >= 2
+        self.has_answers = not has_probabilities and {"answer", "confidence"} <= set(self.columns)
 
     def lines(self, start: int) -> Iterator[str]:
         with open(self.file.fileno(), encoding="utf-8", newline="", closefd=False) as file:
@@ -86,20 +90,22 @@ class Table:
                 yield Row(line, dict(zip(column_names(tuple(record.keys())), record.values(), strict=True)))
             except (json.JSONDecodeError, RecursionError, AttributeError):
                 if written.strip():
-                    yield Row(line, {}, "which is not a JSON object: write one whole object on each line")
+                    yield Row(line, {}, "which is not a JSON object. Write one whole object on each line")
 
     def csv_rows(self) -> Iterator[Row]:
         for line, cells, lines in islice(self.located_records(), 1, None):  # the first is the header
             if len(lines) > 1 and self.runs_on(lines):
-                raise InputError(f"line {line}: a quote runs on over other rows: close or remove it")
-            if names_actions(cells) and not self.has_probabilities(cells):
+                raise InputError(f"line {line}: a quote is left open, and swallows other rows. Close it or remove it.")
+            if is_header(cells) and not self.has_probabilities(cells):
                 if column_names(tuple(cells)) != self.columns:
-                    way_out = "give every part the same columns, in one order"
-                    raise InputError(f"line {line} is a different header: {way_out}")
+                    way_out = "Give every part of the file the same columns, in the same order."
+                    raise InputError(f"line {line} is a different header. {way_out}")
             elif "".join(cells).strip():
                 fault = ""
                 if "".join(cells[len(self.columns) :]).strip():
-                    fault = f"with more cells than columns: quote any cell that holds {self.separator!r}"
+                    fault = (
+                        f"which has more cells than columns. Put quotes around any cell that holds {self.separator!r}"
+                    )
                 yield Row(line, dict(zip(self.columns, cells, strict=False)), fault)
 
     def located_records(self) -> Iterator[tuple[int, list[str], list[str]]]:
@@ -136,6 +142,8 @@ class Table:
 
     def probabilities(self, cells: list[str]) -> list[float]:
         row = dict(zip(self.columns, cells, strict=False))
+        if self.has_answers:
+            return [1.0 if number(row.get("confidence")) >= 0 else math.nan]  # any confidence gives a distribution
         return fractions([row.get(column) for column in self.columns if is_action(column)])
 
 
@@ -144,16 +152,16 @@ def find_start(lines: Iterable[str]) -> tuple[int, str]:
     is_csv = False
     for start, line in enumerate(lines):
         if not is_csv and re.match(r"\s*\[\s*(\{|$)", line):
-            raise InputError(f"line {start + 1} starts a JSON array: write JSON Lines, one object a line")
+            raise InputError(f"line {start + 1} starts a JSON array. Write JSON Lines, with one object on each line.")
         if not is_csv and line.lstrip().startswith("{"):
             return start, ""
         for separator in SEPARATORS:
-            if names_actions(next(csv.reader([line], delimiter=separator, skipinitialspace=True))):
+            if is_header(next(csv.reader([line], delimiter=separator, skipinitialspace=True))):
                 return start, separator
         leaves_a_cell_open = line.count('"') % 2 and re.search(f'(^|[{SEPARATORS}]) *"', line)
         if leaves_a_cell_open:  # so the lines below are a cell's text, however they begin
             is_csv = True
-    raise InputError("no header names two actions: call each action's column p_<action>, as in p_yes and p_no")
+    raise InputError(f"no header line was found. {NEEDED_COLUMNS}")
 
 
 @lru_cache  # JSON Lines repeats its names in every row
@@ -165,7 +173,7 @@ def column_names(header: tuple[str, ...]) -> list[str]:
         if OUR_COLUMN.fullmatch(column.casefold()):
             column = column.casefold().replace("p_ ", "p_")
         if column in columns:
-            raise InputError(f"column {column} appears twice: rename or remove one")
+            raise InputError(f"column {column} appears twice. Rename or remove one of them.")
         columns.append(column)
     return columns
 
@@ -174,9 +182,13 @@ def is_action(column: str) -> bool:
     return column.startswith("p_") and column != "p_"
 
 
-def names_actions(cells: list[str]) -> bool:
-    with_underscore = [cell for cell in cells if "_" in cell]  # this is asked of every row, and most have none
-    return sum(is_action(cell.strip().casefold()) for cell in with_underscore) >= 2
+def is_header(cells: list[str]) -> bool:
+    """Whether these cells name two actions, or else an answer and a confidence."""
+    joined = "".join(cells).casefold()
+    if "p_" not in joined and "confidence" not in joined:  # a quick test, because this is asked of every row
+        return False
+    names = [cell.strip().casefold() for cell in cells]
+    return sum(map(is_action, names)) >= 2 or {"answer", "confidence"} <= set(names)
 
 
 # One cell
@@ -189,6 +201,17 @@ def text(cell: Any) -> str:
     if written.endswith("0"):  # a data frame writes 7 as 7.0 once its column has a gap
         return re.sub(r"^(-?\d+)[.,]00?$", r"\1", written)
     return written
+
+
+def name_in(cell: Any) -> str:
+    """The name of a conversation, a speaker or a group, or "" if it is missing."""
+    name = text(cell)
+    return "" if name.casefold() in MISSING else name
+
+
+def action_name(cell: Any) -> str:
+    """The spelling in which labels and actions are compared: without letter case, or the ' that as_text adds."""
+    return text(cell).casefold().removeprefix("'")
 
 
 def number(cell: Any) -> float:

@@ -209,7 +209,7 @@ def fit_calibrators(settings: Settings, seed: int, chosen: list[Arm], agents: Ag
     mazes = source(settings, seed).draw("calibrate", settings.n_calibrate)
     labels = mazes.steps.move
     agents = with_round_1_cached(agents)
-    calibrators = {}
+    calibrators: Calibrators = {}
     with printing.Progress("calibrating the arms", len(repaired)) as progress:
         for arm in repaired:
             biased = distorted(agents[arm.protocol], arm)

@@ -14,7 +14,9 @@ from experiments.arms import Arm, Results, Row, averaged, curves, headline
 from experiments.settings import is_first_process
 
 AGENTS = ("Alice", "Bob", "Carol", "Dave")
-ABOUT_FLOOR = "The floor is the calibration loss that perfect calibration would show by chance."
+ABOUT_FLOOR = (
+    "The floor is the calibration loss that perfectly calibrated reports would show by chance on this many rows."
+)
 REPAIRS = {"conv": "conversation calibration", "self": "self-calibration", "rare": "the rare-action rule"}
 CALIBRATOR_NAMES = {"paper": "the paper's MLP", "tuned": "our tuned calibrator"}
 NETWORK_NAMES = {"text": "a causal GPT", "fast": "our grid network"}  # by --encoding
@@ -38,9 +40,9 @@ def printable(text: str) -> str:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Aligned columns. An empty row is a blank line."""
+    """Aligned columns. A row may be shorter than the header, and an empty row is a blank line."""
     cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(len(row[i]) for row in cells if row) for i in range(len(header))]
+    widths = [max(len(row[i]) for row in cells if i < len(row)) for i in range(len(header))]
     lines = ["  ".join(map(str.ljust, row, widths)) for row in cells]
     return "\n".join(line.rstrip() for line in lines)
 
@@ -68,12 +70,17 @@ class Progress:
         self._label = label
         self.total = total
         self._done_before = done
+        self._done = done
         self._in_terminal = sys.stderr.isatty()
         self._started = time.monotonic()
         self._last_shown = -math.inf
 
     def __enter__(self) -> Self:
         return self
+
+    def advance(self) -> None:
+        self._done += 1
+        self.update(self._done)
 
     def update(self, done: int, note: str = "") -> None:
         now = time.monotonic()

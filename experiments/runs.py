@@ -238,7 +238,7 @@ def save_calibrators(calibrators: Calibrators, out: str) -> list[Row]:
 
 def load_calibrators(results: Results, out: str, seed: int) -> Calibrators:
     """Those that are there. A run from before 3.1 has none."""
-    calibrators = {}
+    calibrators: Calibrators = {}
     for row in results.get("calibrators", []):
         if row["seed"] == seed:
             with suppress(OSError, calibrate.FileError):

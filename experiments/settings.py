@@ -37,13 +37,14 @@ def setting(
     needs: Need | None = None,
     tuning: bool = False,
     may_repeat: bool = False,
+    metavar: str | None = None,
 ) -> Any:
     """A field with a flag. Without a default, every preset must give it. --help lists the tuning flags apart.
 
     Of a flag's several values, a repeated one counts once, unless they `may_repeat`.
     """
     about: dict[str, Any] = {"help": help, "limits": limits, "choices": choices, "needs": needs}
-    about |= {"tuning": tuning, "may_repeat": may_repeat}
+    about |= {"tuning": tuning, "may_repeat": may_repeat, "metavar": metavar}
     return field(default=default, metadata=about)
 
 
@@ -65,6 +66,11 @@ DRAWN_MAZES = Need("a run without --test-mazes", lambda run: not run.test_mazes)
 def tuning(help: str, default: Any = MISSING, needs: Need = TRAINED, **options: Any) -> Any:
     """A setting of a network or of its training."""
     return setting(help, default, needs=needs, tuning=True, **options)
+
+
+def calibrator_setting(default: str, needs: Need | None = CALIBRATED) -> Any:
+    about = "The calibrator to fit: paper is the paper's MLP, and tuned is ours, which needs fewer labels."
+    return setting(about, default, choices=CALIBRATORS, needs=needs)
 
 
 def device_setting() -> Any:

@@ -48,7 +48,7 @@ class TestChatExperiment:
         for text in out, figure.axes[1].get_legend().get_title().get_text():
             assert f"(probabilities + conv) − (sampled): {repaired - sampled:+.3f} [" in text
             assert f"sampled: {generations:,} generations" in text
-        assert "round 2: unknown" in out  # the script favours "up", which is no bias of §4's form
+        assert "round 2: The bias is unknown" in out  # the script favours "up", which is no bias of §4's form
         sent = sum(select(results["usage"], "sent"))
         assert len({body["seed"] for body in server.seen}) == len(server.seen) == sent
         assert sent < sum(select(results["usage"], "calls")) <= most

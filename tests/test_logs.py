@@ -15,7 +15,7 @@ import pytest
 
 import calibrate
 import collabgap
-from experiments import log_files, own_data, runs, transcripts
+from experiments import bias_tests, log_files, log_report, log_scores, own_data, runs, transcripts
 from experiments.settings import InputError
 from tests.support import ROOT, bayes_forecasts, contents, curve, dirichlet_forecasts, posix_only
 
@@ -84,8 +84,8 @@ class TestReading:
             ("p_yes,p_no", "yes,no", "p_<action>"),
             (CLEAN, '{"yes": 0.7, "no": 0.3}', "p_<action>"),
             (CLEAN, "", "p_<action>"),
-            (CLEAN, 'yes,no,reply\n0.7,0.3,"So:\n{""yes"": 0.7}"\n', "call each action's column p_<action>"),
-            (CLEAN, 'yes;no;reply\n0.7;0.3;"So:\n[\n0.7]"\n', "call each action's column p_<action>"),
+            (CLEAN, 'yes,no,reply\n0.7,0.3,"So:\n{""yes"": 0.7}"\n', "p_<action>"),
+            (CLEAN, 'yes;no;reply\n0.7;0.3;"So:\n[\n0.7]"\n', "p_<action>"),
         ],
         ids=lambda text: text[:30],
     )
@@ -190,7 +190,7 @@ class TestLabels:
         ],
     )
     def test_other_names_cannot_be_skipped(self, header, labels):
-        with pytest.raises(InputError, match="rename"):
+        with pytest.raises(InputError, match="(?i)rename"):
             read_labels(header, labels, skip_bad_rows=True)
 
     def test_labels_for_no_action_are_to_be_left_empty(self):
@@ -285,7 +285,7 @@ class TestVerdicts:
         p, prev, y = bayes_forecasts(250)
         biased = collabgap.bias(0.3, 0.5)(p, prev)
         write_log("log.csv", [prev, biased], y, order="cadb")
-        assert re.search("conv − self: -.*better", cli("calibrate log.csv --folds 2"))
+        assert re.search("conv − self .*better", cli("calibrate log.csv --folds 2"))
         bias = runs.load("runs/calibrate")["bias"][1]
         assert (bias["confidence"], bias["anchoring"]) == pytest.approx((0.3, 0.5), abs=0.1)
         first, second = calibrate.load(DEPLOY)  # round 1 needs no repair, so round 2 hears the same live
@@ -298,9 +298,9 @@ class TestVerdicts:
     def test_a_small_loss_is_repaired_if_a_large_share_of_it_is_bias(self, events, is_repaired):
         p = np.tile([265 / 40_000, 1 - 265 / 40_000], (40_000, 1))
         y = np.repeat([0, 1], [events, 40_000 - events])
-        data = own_data.Examples(p, y, None, np.arange(40_000))
+        data = log_scores.Examples(p, y, None, groups=np.arange(40_000), rows=np.arange(40_000))
         forecast = own_data.cross_validated(own_data.Settings(folds=2), data)
-        assert own_data.is_gain(own_data.difference(data, forecast, p)) == is_repaired
+        assert log_scores.is_gain(log_scores.difference(data, forecast, p)) == is_repaired
 
     def test_a_calibrator_that_does_harm_is_not_deployed(self, cli):
         p, y = dirichlet_forecasts(100, 4)
@@ -314,11 +314,39 @@ class TestVerdicts:
         cli("calibrate log.csv --calibrator paper --folds 2")
         assert passed_on() == [1]
 
+    @pytest.mark.parametrize("independent_rows, is_repaired", [(4000, True), (40, False)])
+    def test_the_evidence_is_that_of_the_independent_rows(self, cli, independent_rows, is_repaired):
+        rng = np.random.default_rng(0)
+        logit = rng.normal(0, 1.5, independent_rows)
+        labels = np.where(rng.random(independent_rows) < 1 / (1 + np.exp(-logit)), "yes", "no")
+        p = 1 / (1 + np.exp(-2 * logit))
+        which = np.arange(4000) * independent_rows // 4000
+        rows = [[row // 100, labels[i], p[i], 1 - p[i]] for row, i in enumerate(which)]
+        log_files.write("log.csv", ["group", "label", "p_yes", "p_no"], rows)
+        assert cli("calibrate log.csv --folds 2").startswith("Calibration helps") == is_repaired
+
+    def test_rows_that_share_their_label_count_as_one_event_however_their_reports_vary(self):
+        p = np.random.default_rng(0).uniform(0.96, 0.98, 4000)  # all 40 questions come out right, by luck
+        p = np.column_stack([p, 1 - p])
+        data = log_scores.Examples(p, np.zeros(4000, int), None, np.arange(4000) // 100, np.arange(4000))
+        change = log_scores.difference(data, np.tile([1.0, 0], (4000, 1)), p)
+        assert change["log_loss_ci"][1] < 0
+        assert not change["clear"]
+        assert log_report.verdict(change) == "a real but small gain"
+
+    def test_overconfidence_is_given_as_two_shares_and_zeros_are_counted(self, cli):
+        rows = [["right" if i % 20 < 7 else "wrong", p, 1 - p] for i, p in enumerate([0.7, 1.0] * 100)]
+        log_files.write("log.csv", ["label", "p_right", "p_wrong"], rows)
+        out = cli("calibrate log.csv --folds 2")
+        assert re.search("85% .* 35%.* overconfident", out)
+        assert "In 70 rows" in out
+        assert "c = -" not in out
+
     def test_few_groups_are_not_judged(self, cli):
         sent, y = live_conversation(29, 0)
         write_log("log.csv", sent[:1], y)
         out = cli("calibrate log.csv --folds 2")
-        assert re.findall("Too few|worse|better|Safe|needs a repair", out) == ["Too few"]
+        assert re.findall("Too few|worse|better|Safe|help", out) == ["Too few"]
         assert passed_on() == [1]
 
     def test_without_a_round_column_the_verdict_covers_first_messages_alone(self, cli):
@@ -335,7 +363,7 @@ class TestVerdicts:
 
 
 def bias_in_words(p, y, prev=None):
-    [line] = own_data.bias_lines([own_data.bias(p, y, prev, np.arange(len(y)))])
+    [line] = bias_tests.in_words([bias_tests.estimate(p, y, prev, np.arange(len(y)))])
     return line
 
 
@@ -343,8 +371,8 @@ class TestBias:
     @pytest.mark.parametrize(
         "c, anchoring, words",
         [
-            (0.3, 0.5, "underconfident; λ = 0.5.* more"),
-            (0.6, -0.2, "underconfident; λ = -0.[12].* less"),
+            (0.3, 0.5, "underconfident.* λ = 0.5.* more"),
+            (0.6, -0.2, "underconfident.* λ = -0.[12].* less"),
             (1, 0, "not clearly .* no clear"),
             (2, 0.3, "does not fit"),  # clipping would turn the sign of λ
         ],
@@ -408,12 +436,38 @@ class TestDeploying:
 
     def test_extending_on_the_wrong_log_or_file_is_refused(self, cli):
         before = contents("runs/calibrate")
+        sent, y = live_conversation(120, 1, calibrate.load(DEPLOY))
+        write_log("unlabelled.csv", sent, y)
+        Path("unlabelled.csv").write_text(re.sub(r"(?m)^(\d+,1),[abcd]", r"\1,", Path("unlabelled.csv").read_text()))
+        assert "too few labels in round 1" in cli(f"calibrate unlabelled.csv --extend {DEPLOY}", 2)
         assert "no round 4" in cli("calibrate raw.csv --extend runs/calibrate/calibrators.json", 2)
         assert "uncalibrated" in cli(f"calibrate raw.csv --extend {DEPLOY}", 2)
         assert "calibrator file" in cli("calibrate raw.csv --extend raw.csv", 2)
         write_log("short.csv", *live_conversation(20, 1, calibrate.load(DEPLOY)))
         assert "30 or more" in cli(f"calibrate short.csv --extend {DEPLOY}", 2)
         assert before.items() <= contents("runs/calibrate").items()
+
+    def test_extending_leaves_the_file_for_raw_logs_and_its_own_file_is_refused_for_them(self, cli):
+        for_raw_logs = Path("runs/calibrate/calibrators.json").read_bytes()
+        write_log("NEW.csv", *live_conversation(120, 1, calibrate.load(DEPLOY)))
+        cli(f"calibrate NEW.csv --extend {DEPLOY} --folds 2")
+        assert Path("runs/calibrate/calibrators.json").read_bytes() == for_raw_logs
+        shutil.copy(DEPLOY, "renamed.json")
+        assert "calibrators.json" in cli("calibrate raw.csv --apply renamed.json --out applied", 2)
+
+        for path in DEPLOY, "runs/calibrate/calibrators.json":  # as 3.1 left them: equal, and without a mark
+            calibrate.save(path, calibrate.load(DEPLOY))
+        assert "was extended" in cli("calibrate raw.csv --apply runs/calibrate/calibrators.json --out applied", 2)
+
+    def test_an_unlabelled_copy_is_not_calibrated_twice(self, cli):
+        Path("log.csv").write_text("p_a,p_b,p_c,p_d,raw_p_a,raw_p_b,raw_p_c,raw_p_d\n0.4,0.2,0.2,0.2,40,20,20,20\n")
+        cli(f"calibrate log.csv --apply {DEPLOY} --out once")  # its raw numbers are the same, as in a transcript of llm
+        assert "calibrated already" in cli(f"calibrate once/calibrated.csv --apply {DEPLOY} --out twice", 2)
+
+    def test_rounds_without_a_calibrator_are_left_as_they_are(self, cli):
+        assert re.search("rounds 2 and 3.* left as they are", cli(f"calibrate raw.csv --apply {DEPLOY} --out applied"))
+        raw, copy = transcripts.read("raw.csv"), transcripts.read("applied/calibrated.csv")
+        assert np.isclose(raw.p, copy.p).all(1).tolist() == (raw.round > 1).tolist()
 
     def test_a_deployment_of_several_rounds_is_left_alone(self, cli):
         shutil.copy(DEPLOY, "earlier.json")
@@ -462,8 +516,9 @@ class TestDeploying:
         assert "overwritten" in cli(f"calibrate applied/calibrated.csv {apply}", 2)
 
 
-def test_what_release_2_0_deployed_is_applied_and_extended(cli):
-    shutil.copytree(ROOT / "tests/data/2.0/own", "own")
+@pytest.mark.parametrize("release", ["2.0", "3.0", "3.1"])
+def test_what_a_release_deployed_is_applied_and_extended(cli, release):
+    shutil.copytree(ROOT / "tests/data" / release / "own", "own")
     [stored] = calibrate.load("own/deploy.json")
     log = transcripts.read(SAMPLE)
     first, second = log.p[log.round == 1][:100], log.p[log.round == 2][:100]

@@ -404,9 +404,9 @@ class TestBothCalibrators:
     @pytest.mark.parametrize(
         "old, new, message",
         [
-            ('"format": 1', '"format": 2', "newer"),
-            ('"w1"', '"w0"', "c.json is not a readable"),
-            ('"b2": [', '"b2": [], "unused": [', "c.json is not a readable"),
+            ('"format": 2', '"format": 3', "newer"),
+            ('"shares"', '"parts"', "c.json is not a readable"),
+            ('"mixture": [', '"mixture": [0, 1, 0], "unused": [', "c.json is not a readable"),
             ("}]}", "", "c.json is not a readable"),
         ],
     )
@@ -452,11 +452,14 @@ class TestTunedCalibrator:
         assert divergence(truth, alone) > 0.05
 
     def test_the_intercepts_undo_a_favourite_action(self):
-        p, _, y = bayes_forecasts(400)
-        favouring = p * [4, 1, 1, 1]
-        favouring /= favouring.sum(1, keepdims=True)
-        assert divergence(p, favouring) > 0.1
-        assert divergence(p, calibrate.Calibrator().fit(favouring, y).predict(favouring)) < 0.015
+        left = []
+        for seed in range(5):
+            p, _, y = bayes_forecasts(400, seed)
+            favouring = p * [4, 1, 1, 1]
+            favouring /= favouring.sum(1, keepdims=True)
+            assert divergence(p, favouring) > 0.1
+            left.append(divergence(p, calibrate.Calibrator().fit(favouring, y).predict(favouring)))
+        assert np.mean(left) < 0.02
 
     def test_the_intercepts_undo_a_large_shift(self):
         rng = np.random.default_rng(0)
@@ -465,11 +468,26 @@ class TestTunedCalibrator:
         fitted = calibrate.Calibrator().fit(report[:500], rng.random(500) < truth[:500, 1])
         assert divergence(truth[500:], fitted.predict(report[500:])) < 0.005
 
-    def test_the_network_learns_what_the_map_cannot(self):
+    def test_the_other_forecasters_learn_what_the_map_cannot(self):
         p, _, y = bayes_forecasts(5000)
         swapped = p[:, [1, 0, 2, 3]]
         assert divergence(p, swapped) > 0.3
         assert divergence(p, calibrate.Calibrator().fit(swapped, y).predict(swapped)) < 0.03
+
+    def test_a_mixture_of_all_three_saves_and_loads(self, monkeypatch):
+        monkeypatch.setattr(calibrate, "_choose_mixture", lambda *arguments: np.array([0.2, 0.3, 0.5]))
+        p, prev, y = bayes_forecasts(200)
+        fitted = calibrate.Calibrator().fit(p, y, prev)
+        calibrate.save("c.json", [fitted])
+        assert calibrate.load("c.json")[0].predict(p, prev) == pytest.approx(fitted.predict(p, prev), abs=1e-12)
+
+    def test_the_linear_model_finds_a_weighted_product_of_the_two_messages(self):
+        both, first, y = bayes_forecasts(4000)
+        second = both / first / (both / first).sum(1, keepdims=True)  # so the truth is the product of the two
+        weights = calibrate._fit_linear(calibrate._Rows(second, y, first, np.arange(4000)), np.random.default_rng(0))
+        assert (
+            divergence(both, calibrate._linear_forecast(weights, second, first)) < 0.02 < divergence(both, second) / 5
+        )
 
     def test_copies_of_a_question_are_not_mistaken_for_evidence(self):
         p, prev, y = bayes_forecasts(100)

@@ -201,6 +201,44 @@ class TestReadingReplies:
     def test_what_only_looks_like_reasoning_hides_nothing(self, before):
         assert move_in(f"{before}\nMove: down") == "down"
 
+    @pytest.mark.parametrize(
+        "reply",
+        [
+            "Answer: B\nConfidence: 85%",
+            "It fits.\nConfidence: 85%\nAnswer: B",
+            "Answer: B (85% confident)",
+            '{"answer": "B", "confidence": 0.85}',
+            '{"confidence": "85%", "reason": "It fits.", "answer": "B"}',
+            "**Answer:** B. Vitamin D\n**Confidence:** 85",
+            "The answer is (B), with a confidence of .85.",
+            "Answer: B with 85% confidence",
+            "Partner's answer: A\nPartner's confidence: 60%\nAnswer: B\nConfidence: 85%",
+        ],
+    )
+    def test_an_answer_with_a_confidence(self, reply):
+        assert move_in(reply, LETTERS) == "B"
+        assert llm.read_probabilities(reply, LETTERS) == pytest.approx([0.05, 0.85, 0.05, 0.05])
+
+    @pytest.mark.parametrize(
+        "reply",
+        [
+            "Answer: B\nConfidence: 8",
+            "Answer: B\nConfidence: 150%",
+            "Partner's confidence: 60%\nAnswer: B",
+            "Answer: A\nConfidence: 60%\nAnswer: B",
+            "Answer: B. The effect holds with 95% confidence",
+            '{"answer": "B", "confidence": "high"}',
+        ],
+    )
+    def test_an_unclear_confidence_leaves_the_answer_alone_readable(self, reply):
+        assert move_in(reply, LETTERS) == "B"
+        assert llm.read_probabilities(reply, LETTERS) is None
+
+    @pytest.mark.parametrize("confidence", ["50%", "0.2", "0"])
+    def test_an_answer_at_or_below_chance_stays_the_most_likely(self, confidence):
+        p = llm.read_probabilities(f"Answer: no\nConfidence: {confidence}", ["yes", "no"])
+        assert 0.5 < p[1] < 0.501
+
     @pytest.mark.parametrize("actions", [["vänster", "höger"], ["左", "右"], ['a "b"', "c/d\\e"], ["🙂", "🙁"]])
     @pytest.mark.parametrize("form", ["{}", "```json\n{}\n```", "<think>Hm.</think>My reply:\n{}"])
     def test_json_is_decoded(self, actions, form):
