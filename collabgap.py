@@ -140,19 +140,12 @@ def calibrate_rounds(
     received = None
     for k, speaker in enumerate(speakers):
         view = views[k % len(views)]
-        raw = _sent_forecast(speaker, view, received)
-        repair = fit(raw, received)
+        raw = _sent_forecast(speaker, view, received)  # 1. The speaker reports, given the calibrated message before.
+        repair = fit(raw, received)  # 2. A map is fitted on those reports.
+        calibrated = _except_on_missing_rows(repair, raw, received)  # 3. The map's output takes their place,
+        received = _message(protocol, calibrated, view, received)  # 4. and is what the next round hears.
         repaired.append(protocol(reporting(speaker, repair)))
-
-        # The next round hears what this repaired speaker sends. `raw` is replayed, to save asking the speaker again.
-        replay = protocol(reporting(_saying(raw), repair))
-        _, received = replay(view, received)
     return repaired
-
-
-def _saying(forecast: np.ndarray) -> Speaker:
-    """A speaker that always sends this forecast."""
-    return lambda view, received: Turn(forecast, forecast)
 
 
 # Training (§5.1)
@@ -424,6 +417,12 @@ def _turn(speaker: Speaker, view: Any, received: Any) -> Turn:
             f"a speaker returned one {type(said).__name__}: return (forecast, message), such as (p, p) to send p"
         )
     return Turn(*said)
+
+
+def _message(protocol: Callable[[Speaker], Speaker], forecast: np.ndarray, view: Any, received: Any) -> Any:
+    """What a protocol sends of a forecast that is known already. The probability protocol sends the forecast itself."""
+    speaker = protocol(lambda view, received: Turn(forecast, forecast))
+    return _turn(speaker, view, received).message
 
 
 def _array(x: Any, name: str) -> np.ndarray:

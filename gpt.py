@@ -40,6 +40,7 @@ class Config:
     expansion: int = 4  # a block's MLP is this many times as wide as x
     embedding_scale: float = 0.3  # the standard deviation of the embeddings at the start
     distances: bool = False  # ours: see _DistanceScores
+    window: int = 0  # ours: each token is embedded together with this many tokens before it. See _Window.
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
@@ -91,16 +92,18 @@ class _CausalBlock(nn.Module):
         self.up = nn.Linear(width, config.expansion * width, bias=False)
         self.down = nn.Linear(config.expansion * width, width, bias=False)
 
-    def forward(self, x: Tensor, start: int = 0) -> Tensor:
-        """The new states of the Q tokens from position `start` on: (B, Q, width)."""
+    def forward(self, x: Tensor) -> Tensor:
         T = x.shape[1]
         h = self.norm1(x)
-        q = _split_heads(self.query(h[:, start:]), self.heads)  # (B, H, Q, d)
+        q = _split_heads(self.query(h), self.heads)  # (B, H, T, d)
         k = _split_heads(self.key(h), self.heads)  # (B, H, T, d)
         v = _split_heads(self.value(h), self.heads)  # (B, H, T, d)
-        attended = attention(q, k, v, self.mask()[..., start:T, :T])  # (B, H, Q, d)
-        x = x[:, start:] + self.out(_merge_heads(attended))  # (B, Q, width)
-        return x + self.down(F.gelu(self.up(self.norm2(x))))
+        attended = attention(q, k, v, self.mask()[..., :T, :T])  # (B, H, T, d)
+        x = x + self.out(_merge_heads(attended))  # (B, T, width)
+        return x + self.mlp(x)
+
+    def mlp(self, x: Tensor) -> Tensor:
+        return self.down(F.gelu(self.up(self.norm2(x))))
 
 
 class CausalGPT(nn.Module):
@@ -114,9 +117,10 @@ class CausalGPT(nn.Module):
         self.place = nn.Parameter(torch.randn(config.length, config.width))  # and one for each position
         mask_class = _DistanceScores if config.distances else _CausalMask
         self.blocks = nn.ModuleList(_CausalBlock(config, mask_class(config)) for _ in range(config.layers - 1))
-        self.last = _CausalBlock(config, mask_class(config))
+        self.last = _LastBlock(config, mask_class(config))
         self.norm = nn.LayerNorm(config.width)
         self.head = nn.Linear(config.width, config.actions)
+        self.window = _Window(config) if config.window else None  # ours
         with torch.no_grad():
             self.embed.weight.mul_(config.embedding_scale)
             self.place.mul_(config.embedding_scale)
@@ -125,12 +129,12 @@ class CausalGPT(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         T = tokens.shape[1]
         x = self.embed(tokens.long()) + self.place[:T]  # (B, T, width)
+        if self.window:
+            x = x + self.window(tokens)
         for block in self.blocks:
             x = block(x)
-        # Only the last token's state is read, so the last block computes no other.
-        # That changes no result, and saves most of a block's time.
-        x = self.last(x, start=T - 1)  # (B, 1, width)
-        return self.head(self.norm(x[:, 0]))  # (B, actions)
+        x = self.last(x)  # (B, width): the last block returns the last token's state, because no other is read
+        return self.head(self.norm(x))  # (B, actions)
 
     def forecast(self, inputs: Any) -> Tensor:
         """The probabilities (n, actions) for any number of sequences of tokens (n, T), as an array or a tensor."""
@@ -327,6 +331,51 @@ def _forecast_into(forecasts: Tensor, model: Any, inputs: list[Tensor]) -> Tenso
         batch = [x[start : start + size].to(device) for x in inputs]
         forecasts[start : start + size] = model(*batch).softmax(-1)
     return forecasts
+
+
+# Ours: two ways to make the GPT fast
+
+
+class _LastBlock(_CausalBlock):
+    """The same result as _CausalBlock(x)[:, -1], for a small part of the work.
+
+    With one query, we need not compute a key and a value for every token. A score is q · (W_k h) = (q W_k) · h, so we
+    apply W_k to the query instead. In the same way, we apply W_v after the weighted sum of the states, not before it.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        T = x.shape[1]
+        h = self.norm1(x)  # (B, T, width)
+        q = self.query(h[:, -1]).unflatten(1, (self.heads, -1))  # (B, H, d)
+        key_matrices = self.key.weight.unflatten(0, (self.heads, -1))  # (H, d, width)
+        value_matrices = self.value.weight.unflatten(0, (self.heads, -1))  # (H, d, width)
+
+        q = torch.einsum("bhd,hdw->bhw", q / math.sqrt(q.shape[-1]), key_matrices)  # (B, H, width)
+        weights = (q @ h.mT + self.mask()[..., T - 1, :T]).softmax(-1)  # (B, H, T)
+        attended = torch.einsum("bhw,hdw->bhd", weights @ h, value_matrices)  # (B, H, d)
+        x = x[:, -1] + self.out(attended.flatten(1))  # (B, width)
+        return x + self.mlp(x)
+
+
+class _Window(nn.Module):
+    """A linear layer that reads the one-hot codes of the tokens before each token: a short causal convolution.
+
+    A textbook GPT spends its first block on gathering each token's neighbours. With a window, it can do without it.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.size = config.window
+        self.one_hot = nn.Buffer(torch.eye(config.vocabulary), persistent=False)
+        # The text is read as an image with one row, because torch's Conv2d is faster on a CPU than its Conv1d.
+        self.convolution = nn.Conv2d(config.vocabulary, config.width, (1, config.window), bias=False)
+        nn.init.normal_(self.convolution.weight, std=0.25)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        codes = F.embedding(tokens[:, :-1].long(), self.one_hot)  # (B, T − 1, vocabulary)
+        codes = F.pad(codes, (0, 0, self.size, 0))  # nothing comes before the first token
+        image = codes.mT[:, :, None]  # (B, vocabulary, 1, size + T − 1)
+        return self.convolution(image)[:, :, 0].mT  # (B, T, width)
 
 
 # Ours: noticing that training has diverged
@@ -575,6 +624,8 @@ def _muon_matrices(model: CausalGPT | GridNet) -> list[Tensor]:
 
 def _check_gpt_config(config: Config) -> None:
     _check_sizes(config)
+    if config.window < 0:
+        raise ValueError(f"window={config.window} is negative. Use 0 for no window, or a number of tokens.")
     if config.grid:
         raise ValueError(f"grid={config.grid} is for a GridNet, which Trainer trains: for a GPT, leave it out")
 

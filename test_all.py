@@ -23,7 +23,7 @@ import gpt
 import maze
 import parity
 import train
-from experiments import arms, chained_parity, encoders, learner, mazes, printing, runs
+from experiments import arms, chained_parity, encoders, learner, maze_settings, printing, runs
 from experiments.arms import Arm, Talk
 from experiments.maze_sets import MazeSource
 from tests.support import (
@@ -270,6 +270,17 @@ class TestNetworks:
             x = as_torch_layer(block)(x, mask.repeat(8, 1, 1))
         torch.testing.assert_close(model(tokens), model.head(model.norm(x[:, -1])), atol=1e-4, rtol=0)
 
+    def test_the_window_reads_the_tokens_before_each_token_and_no_others(self):
+        model = random_network(gpt.CausalGPT, replace(TEXT, window=3))
+        tokens = torch.randint(5, (8, 7))
+        x = model.embed(tokens) + model.place[:7]
+        for position, back in itertools.product(range(7), (1, 2, 3)):
+            if position >= back:
+                x[:, position] += model.window.convolution.weight[:, tokens[:, position - back], 0, -back].T
+        for block in (*model.blocks, model.last):
+            x = as_torch_layer(block)(x, torch.nn.Transformer.generate_square_subsequent_mask(7))
+        torch.testing.assert_close(model(tokens), model.head(model.norm(x[:, -1])), atol=1e-4, rtol=0)
+
     def test_the_gpt_is_torchs_causal_transformer(self):
         model = random_network(gpt.CausalGPT, TEXT)
         tokens = torch.randint(5, (8, 7))  # shorter than the longest
@@ -514,7 +525,7 @@ class TestMazeExperiment:
     def test_favouring_hard_examples_leaves_the_loss_unbiased(self):
         p, _, y = bayes_forecasts(5000)
         encoder = encoders.TextEncoder(TEXT, text=lambda view, received: received)
-        settings = replace(mazes.FAITHFUL, steps=500, batch=100, easy_chance=0.02)
+        settings = replace(maze_settings.FAITHFUL, steps=500, batch=100, easy_chance=0.02)
         oversample = learner.Learner(encoder, None, settings, seed=0).oversample_hard
         (message,), target, weight = oversample(encoder.examples(p, p, y), view=p, labels=y, partners_forecast=p)
         right = (message.argmax(1) == target).float()

@@ -22,7 +22,7 @@ from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
 from experiments import printing, runs
 from experiments.arms import Results
-from experiments.settings import InputError, flag, is_first_process
+from experiments.settings import EXPERIMENT, GROUPS, InputError, flag, is_first_process
 
 
 def _maze(line: _CommandLine) -> None:
@@ -34,9 +34,10 @@ def _maze(line: _CommandLine) -> None:
     The network is a small GPT by default, and our faster grid network under --preset laptop.
     Trained rounds are saved in --out, so another bias needs no training, and a stopped run goes on.
     """
-    from experiments import mazes
+    from experiments import maze_report, maze_settings, mazes
 
-    _experiment("maze", line.settings(mazes.PRESETS, mazes.ABOUT_PRESETS), mazes.run, mazes.describe)
+    settings = line.settings(maze_settings.PRESETS, maze_settings.ABOUT_PRESETS)
+    _experiment("maze", settings, mazes.run, maze_report.describe)
 
 
 def _parity(line: _CommandLine) -> None:
@@ -102,22 +103,21 @@ def _sweep(line: _CommandLine) -> None:
 
     Without --out and --models, it uses the agents that the maze command saved in runs/maze.
     """
-    from experiments import mazes
+    from experiments import maze_settings, mazes, sweep
 
     without = ["model", "protocol", "splits", "transcripts"]
-    settings = line.settings(mazes.SWEEP_PRESETS, mazes.ABOUT_PRESETS, without)
+    settings = line.settings(sweep.PRESETS, maze_settings.ABOUT_PRESETS, without)
     if settings.out == "runs/sweep" and not settings.models:
         settings = replace(settings, models="runs/maze/models")
-    _experiment("sweep", settings, mazes.run, mazes.describe_sweep)
+    _experiment("sweep", settings, mazes.run, sweep.describe)
 
 
 def _claims(line: _CommandLine) -> None:
     """Check every result of the paper that needs no chat model."""
-    from experiments import claims, mazes
+    from experiments import claims, maze_settings
 
-    _experiment(
-        "claims", line.settings(claims.PRESETS, f"on mazes, {mazes.ABOUT_PRESETS}"), claims.run, claims.describe
-    )
+    settings = line.settings(claims.PRESETS, f"On mazes, {maze_settings.ABOUT_PRESETS}")
+    _experiment("claims", settings, claims.run, claims.describe)
 
 
 def _plot(line: _CommandLine) -> None:
@@ -217,12 +217,12 @@ def load_agents(folder: str | Path, protocol: str = "prob", device: str = "cpu")
 
     They take maze.views() of that run's size. Of several seeds, the first is loaded. `device` is as for --device.
     """
-    from experiments import mazes
+    from experiments import maze_settings, mazes
 
     results = runs.load(folder)
     if results["config"]["command"] not in ("maze", "sweep"):
         raise InputError(f"{folder} holds a {results['config']['command']} run: name the folder of a maze run")
-    settings = runs.stored_settings(mazes.Settings, results, out=str(folder), device=str(device))
+    settings = runs.stored_settings(maze_settings.Settings, results, out=str(folder), device=str(device))
     return mazes.saved_agents(settings, results, protocol)
 
 
@@ -253,15 +253,16 @@ class _CommandLine:
     def settings(self, presets: dict[str, Any], about_presets: str = "", without: Collection[str] = ()) -> Any:
         """The chosen preset, by default the first, with the typed flags in place of its values."""
         default_name, default = next(iter(presets.items()))
-        if len(presets) > 1:
-            about = f"{about_presets}. Each flag shows its presets' values (default: {default_name})"
-            self.parser.add_argument("--preset", choices=presets, default=default_name, help=about)
-        tuning = self.parser.add_argument_group("the network and its training")
         flags = {field.name: field for field in fields(default) if field.metadata and field.name not in without}
+        self.parser.usage = "%(prog)s FILE [options]" if "file" in flags else "%(prog)s [options]"
+        groups = {title: self.parser.add_argument_group(title) for title in GROUPS}
         for name, field in flags.items():
             options = _options(field, get_type_hints(type(default))[name], presets)
-            group = tuning if field.metadata["tuning"] else self.parser
+            group = groups[field.metadata["group"]]
             group.add_argument(name if name == "file" else flag(name), default=argparse.SUPPRESS, **options)
+        if len(presets) > 1:
+            about = f"A set of defaults for the other flags. {about_presets} (default: {default_name})"
+            groups[EXPERIMENT].add_argument("--preset", choices=presets, default=default_name, help=about)
 
         typed = vars(self.parser.parse_args(self.words))
         for name, values in typed.items():
@@ -277,7 +278,7 @@ class _CommandLine:
 
 def _options(field: Field[Any], kind: Any, presets: dict[str, Any]) -> dict[str, Any]:
     """add_argument's options for a field of this type."""
-    options: dict[str, Any] = {"help": field.metadata["help"] + _defaults(field.name, presets)}
+    options: dict[str, Any] = {"help": field.metadata["help"] + _default(field.name, presets)}
     if kind is bool:
         is_ever_on = any(getattr(preset, field.name) for preset in presets.values())
         return options | {"action": argparse.BooleanOptionalAction if is_ever_on else "store_true"}
@@ -299,16 +300,14 @@ def _options(field: Field[Any], kind: Any, presets: dict[str, Any]) -> dict[str,
     return options | {"type": number, "metavar": "N" if kind is int else "X"}
 
 
-def _defaults(name: str, presets: dict[str, Any]) -> str:
-    """For --help: the default preset's value, and those of the presets that differ."""
-
-    def shown(value: Any) -> str:
-        return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
-
-    values = {preset: getattr(settings, name) for preset, settings in presets.items()}
-    default = next(iter(values.values()))
-    others = [f"{preset} {shown(value)}" for preset, value in values.items() if value != default]
-    return f" (default: {'; '.join([shown(default), *others])})" if default or others else ""
+def _default(name: str, presets: dict[str, Any]) -> str:
+    """For --help: the value in the default preset, if it has one."""
+    value = getattr(next(iter(presets.values())), name)
+    if not value and name != "seed":
+        return ""
+    if value is True:
+        return " (default: on)"
+    return f" (default: {' '.join(map(str, value)) if isinstance(value, tuple) else value})"
 
 
 if __name__ == "__main__":

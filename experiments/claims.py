@@ -15,7 +15,7 @@ import numpy as np
 
 import maze
 import parity
-from experiments import arms, chained_parity, mazes, printing, runs
+from experiments import arms, chained_parity, maze_settings, mazes, printing, runs
 from experiments.arms import Arm, Results, Row
 from experiments.settings import CALIBRATORS, SEEDS, device_setting, setting, stream
 
@@ -42,7 +42,9 @@ class Settings:
         return replace(preset, preset=self.preset, protocol=("prob", "action"), **changes).checked()
 
 
-PRESETS = {name: Settings(name, device=mazes.PRESETS[name].device) for name in ("faithful", "paper", "laptop", "smoke")}
+PRESETS = {
+    name: Settings(name, device=maze_settings.PRESETS[name].device) for name in ("faithful", "paper", "laptop", "smoke")
+}
 
 
 class Effect(NamedTuple):
@@ -88,9 +90,9 @@ def run(settings: Settings, folder: Path) -> Results:
 
     moves = maze.solve(maze.generate(20_000, rng=stream(settings.seed[0], "statistics"))).move
     rows.append(generator(moves).row() | {"group": "Trained mazes"})
-    maze_settings = settings.experiment(mazes.PRESETS, calibrator=settings.calibrator)
-    maze_results, by_argmax, by_sampling = play_mazes(maze_settings)
-    judged = resting_on(maze_departures(maze_settings), maze_claims(by_argmax))
+    on_mazes = settings.experiment(maze_settings.PRESETS, calibrator=settings.calibrator)
+    maze_results, by_argmax, by_sampling = play_mazes(on_mazes)
+    judged = resting_on(maze_departures(on_mazes), maze_claims(by_argmax))
     for claim, if_sampled in zip(judged, maze_claims(by_sampling), strict=True):
         sampled = {"verdict_sampled": if_sampled.verdict, "measured_sampled": if_sampled.measured}
         rows.append(claim.row() | sampled | {"group": "Trained mazes"})
@@ -100,7 +102,7 @@ def run(settings: Settings, folder: Path) -> Results:
 
 def describe(settings: Settings, results: Results) -> str:
     caveats = list(dict.fromkeys(row["caveat"] for row in results["rows"] if row["caveat"]))
-    network = printing.NETWORK_NAMES[mazes.PRESETS[settings.preset].encoding]
+    network = printing.NETWORK_NAMES[maze_settings.PRESETS[settings.preset].encoding]
     lines = [
         f"Preset {settings.preset}, with {network} on the mazes; {printing.seeds_in_words(settings.seed)}.",
         "Brackets: 90% intervals, paired by maze.",
@@ -247,7 +249,7 @@ ARMS = [
 T90 = [6.314, 2.920, 2.353, 2.132, 2.015, 1.943, 1.895, 1.860, 1.833]  # Student's t, for 2 to 10 seeds or more
 
 
-def play_mazes(settings: mazes.Settings) -> tuple[Results, Success, Success]:
+def play_mazes(settings: maze_settings.Settings) -> tuple[Results, Success, Success]:
     """The arms' rows, and each maze's success: with moves taken by the argmax, and with moves sampled."""
     by_argmax = defaultdict(list)
     by_sampling = defaultdict(list)
@@ -350,12 +352,12 @@ def effect(values: np.ndarray) -> Effect:
     return Effect(float(size), float(size - margin), float(size + margin))
 
 
-def maze_departures(settings: mazes.Settings) -> list[str]:
+def maze_departures(settings: maze_settings.Settings) -> list[str]:
     departures = ["our bias formula and values of c and λ"]
     if settings.encoding != "text":
         departures.append("our grid network in place of the paper's GPT")
     elif settings.preset != "paper":
-        departures.append("the paper's GPT at a smaller size, with our text and distances, trained our way")
+        departures.append("the paper's GPT at a smaller size, with our text and our window, trained our way")
     if settings.calibrator != "paper":
         departures.append("our tuned calibrator in place of the paper's MLP")
     return departures

@@ -28,6 +28,15 @@ class Need(NamedTuple):
     is_met: Callable[[Any], bool]  # by the run's settings
 
 
+# The headings in --help, in their order
+EXPERIMENT = "the experiment"
+MAZES = "the mazes"
+SERVER = "the chat model and its server"
+FILES = "files and devices"
+NETWORK = "the network and its training"
+GROUPS = (EXPERIMENT, MAZES, SERVER, FILES, NETWORK)
+
+
 def setting(
     help: str,
     default: Any = MISSING,
@@ -35,16 +44,16 @@ def setting(
     limits: tuple[float, float] = (-math.inf, math.inf),
     choices: Collection[str] | Callable[[], Collection[str]] | None = None,
     needs: Need | None = None,
-    tuning: bool = False,
+    group: str = EXPERIMENT,
     may_repeat: bool = False,
     metavar: str | None = None,
 ) -> Any:
-    """A field with a flag. Without a default, every preset must give it. --help lists the tuning flags apart.
+    """A field with a flag. Without a default, every preset must give it. --help lists it under its `group`.
 
     Of a flag's several values, a repeated one counts once, unless they `may_repeat`.
     """
     about: dict[str, Any] = {"help": help, "limits": limits, "choices": choices, "needs": needs}
-    about |= {"tuning": tuning, "may_repeat": may_repeat, "metavar": metavar}
+    about |= {"group": group, "may_repeat": may_repeat, "metavar": metavar}
     return field(default=default, metadata=about)
 
 
@@ -65,7 +74,7 @@ DRAWN_MAZES = Need("a run without --test-mazes", lambda run: not run.test_mazes)
 
 def tuning(help: str, default: Any = MISSING, needs: Need = TRAINED, **options: Any) -> Any:
     """A setting of a network or of its training."""
-    return setting(help, default, needs=needs, tuning=True, **options)
+    return setting(help, default, needs=needs, group=NETWORK, **options)
 
 
 def calibrator_setting(default: str, needs: Need | None = CALIBRATED) -> Any:
@@ -73,8 +82,36 @@ def calibrator_setting(default: str, needs: Need | None = CALIBRATED) -> Any:
     return setting(about, default, choices=CALIBRATORS, needs=needs)
 
 
+def repair_setting() -> Any:
+    about = (
+        "How to repair biased reports. self calibrates each report by itself, "
+        "and conv, the paper's conversation calibration, also uses the previous message."
+    )
+    return setting(about, (), choices=["none", "self", "conv"])
+
+
+def confidence_setting(default: float, needs: Need | None = None) -> Any:
+    about = "The confidence factor c of the bias. Reports are honest at 1, timid below 1, and overconfident above 1."
+    return setting(about, (default,), limits=(1e-6, 100), needs=needs)
+
+
+def anchoring_setting(default: float, needs: Need) -> Any:
+    about = "The anchoring λ of the bias, which pulls each report toward the previous message. 0 means no pull."
+    return setting(about, (default,), limits=(-100, 100), needs=needs)
+
+
+def seed_setting() -> Any:
+    return setting("The random seed. Give several to average over them.", (0,), limits=SEEDS)
+
+
 def device_setting() -> Any:
-    return setting("auto is cuda if torch sees it, and otherwise cpu", "cpu", choices=["auto", "cpu", "cuda", "mps"])
+    about = "Where the networks run. auto means cuda if torch sees an NVIDIA GPU, and cpu otherwise."
+    return setting(about, "cpu", choices=["auto", "cpu", "cuda", "mps"], group=FILES)
+
+
+def models_setting(needs: Need | None = None) -> Any:
+    about = "The folder in which trained networks are saved and reused. By default it is the folder models in --out."
+    return setting(about, "", needs=needs, group=FILES, metavar="FOLDER")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,24 +127,36 @@ class Training:
     }
 
     out: str
-    width: int = tuning("the network's width", limits=(1, 4096))
-    layers: int = tuning("the network's blocks", limits=(1, 64))
-    heads: int = tuning("attention heads", limits=(1, 64))
-    steps: int = tuning("training steps a round", limits=(1, 10**7))
-    batch: int = tuning("sequences a step", limits=(1, 65_536))
-    rate: float = tuning("the peak learning rate", limits=(1e-9, 1))
-    n_train: int = tuning("mazes or worlds in the training set; 0 is enough to see each once", 0, limits=(0, 10**7))
-    optimizer: str = tuning("muon is ours; adamw with cosine decay is the paper's", "muon", choices=["muon", "adamw"])
-    warm_up: int = tuning("adamw: steps until the peak learning rate", 0, ADAMW, limits=(0, 10**7))
-    final_rate: float = tuning("adamw: the learning rate at the end", 0.0, ADAMW, limits=(0, 1))
-    max_gradient: float = tuning("clip the gradient to this norm; 0 clips none", 0.0, limits=(0, 1e6))
-    weight_decay: float = tuning("of matrices and embeddings", 0.0, limits=(0, 1))
-    position_rate: float = tuning("ours: position embeddings learn at this many times --rate", 1.0, limits=(0, 100))
-    favour_hard: bool = tuning("ours: draw examples that the partner got wrong more often, and weigh them less", False)
-    easy_chance: float = tuning("ours: an easy example's sampling weight; the hardest get 1", 0.05, limits=(1e-3, 10))
+    width: int = tuning("The width of the network: the length of each token's vector.", limits=(1, 4096))
+    layers: int = tuning("The number of transformer blocks.", limits=(1, 64))
+    heads: int = tuning("The number of attention heads in each block.", limits=(1, 64))
+    steps: int = tuning("The number of training steps for each round's network.", limits=(1, 10**7))
+    batch: int = tuning("The number of examples in each training step.", limits=(1, 65_536))
+    rate: float = tuning("The peak learning rate.", limits=(1e-9, 1))
+    n_train: int = tuning(
+        "The number of mazes or parity problems in the training set. By default it grows with --steps and --batch.",
+        0,
+        limits=(0, 10**7),
+    )
+    optimizer: str = tuning(
+        "The optimiser. The paper uses adamw, but muon needs fewer steps.", "muon", choices=["muon", "adamw"]
+    )
+    warm_up: int = tuning("For adamw: the number of steps until the learning rate peaks.", 0, ADAMW, limits=(0, 10**7))
+    final_rate: float = tuning("For adamw: the learning rate at the end of training.", 0.0, ADAMW, limits=(0, 1))
+    max_gradient: float = tuning("Clip the gradient to this norm. 0 turns clipping off.", 0.0, limits=(0, 1e6))
+    weight_decay: float = tuning("The weight decay of the matrices and the embeddings.", 0.0, limits=(0, 1))
+    position_rate: float = tuning("Train the position embeddings at this many times --rate.", 1.0, limits=(0, 100))
+    favour_hard: bool = tuning(
+        "Train more often on examples that the previous round got wrong, and weigh them less to make up for it.", False
+    )
+    easy_chance: float = tuning(
+        "With --favour-hard: about how often an easy example is drawn, relative to the hardest.",
+        0.05,
+        limits=(1e-3, 10),
+    )
 
     device: str = device_setting()
-    models: str = setting("the folder of saved models; by default OUT/models", "", needs=TRAINED)
+    models: str = models_setting(needs=TRAINED)
 
     @property
     def models_folder(self) -> Path:
@@ -115,7 +164,7 @@ class Training:
 
     def changes_to(self, preset: Self) -> list[str]:
         """The flags of the network and its training whose values are not that preset's."""
-        names = [field.name for field in fields(self) if field.metadata.get("tuning")]
+        names = [field.name for field in fields(self) if field.metadata.get("group") == NETWORK]
         return [flag(name) for name in names if getattr(self, name) != getattr(preset, name)]
 
     def with_training_set(self, sequences_each: int) -> Self:

@@ -99,9 +99,9 @@ def case_arms(results: Results, settings: Settings) -> list[Arm]:
 
 def command_that_adds(settings: Settings, results: Results) -> str:
     """The maze run's own command, with the arms that the case needs. It reuses the agents that are there."""
-    from experiments import mazes
+    from experiments import maze_settings
 
-    run = runs.stored_settings(mazes.Settings, results, out=runs.home(settings.out).as_posix())
+    run = runs.stored_settings(maze_settings.Settings, results, out=runs.home(settings.out).as_posix())
     if settings.case == "gap":
         run = replace(run, protocol=tuple(dict.fromkeys(["prob", "action", *run.protocol])))
     else:
@@ -112,7 +112,7 @@ def command_that_adds(settings: Settings, results: Results) -> str:
     words = ["python", "train.py", "maze"]
     if run.preset != "faithful":
         words += ["--preset", run.preset]
-    return shlex.join([*words, *as_flags(run, mazes.PRESETS[run.preset])])
+    return shlex.join([*words, *as_flags(run, maze_settings.PRESETS[run.preset])])
 
 
 def replay(settings: Settings, results: Results, chosen: list[Arm]) -> tuple[Played, Mazes, int]:
@@ -138,9 +138,9 @@ def replay(settings: Settings, results: Results, chosen: list[Arm]) -> tuple[Pla
         test = part(test, 0, len(test.walls))  # a cached reply is found by its maze's number
         return chat.replay(run, results, chosen, test), test, 0
 
-    from experiments import mazes
+    from experiments import maze_settings, mazes
 
-    run = runs.stored_settings(mazes.Settings, results, out=settings.out, device=settings.device)
+    run = runs.stored_settings(maze_settings.Settings, results, out=settings.out, device=settings.device)
     test = part(mazes.test_set(run, run.seed[0], given), first, 1 if settings.maze else SEARCHED)
     protocols = {arm.protocol for arm in chosen if arm.model == "gpt"}
     agents = {protocol: mazes.saved_agents(run, results, protocol) for protocol in protocols}

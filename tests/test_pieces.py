@@ -459,7 +459,7 @@ class TestTunedCalibrator:
             favouring /= favouring.sum(1, keepdims=True)
             assert divergence(p, favouring) > 0.1
             left.append(divergence(p, calibrate.Calibrator().fit(favouring, y).predict(favouring)))
-        assert np.mean(left) < 0.02
+        assert np.mean(left) < 0.015
 
     def test_the_intercepts_undo_a_large_shift(self):
         rng = np.random.default_rng(0)

@@ -17,7 +17,7 @@ import collabgap
 import gpt
 import maze
 import train
-from experiments import mazes, model_files, printing, runs, transcripts
+from experiments import maze_settings, model_files, printing, runs, transcripts
 from experiments.maze_sets import MazeSource
 from tests.support import ROOT, SMOKE, TEXT, curve, posix_only, python, random_examples, random_network, record_steps
 
@@ -256,8 +256,10 @@ class TestSavedModels:
     def test_another_text_trains_again(self, cli, monkeypatch):
         command = f"{SMOKE} --rounds 1 --encoding text"
         cli(command)
-        backwards = replace(mazes.PRESETS["smoke"], serialise=lambda *step: maze.serialise(*step)[:, ::-1].copy())
-        monkeypatch.setitem(mazes.PRESETS, "smoke", backwards)
+        backwards = replace(
+            maze_settings.PRESETS["smoke"], serialise=lambda *step: maze.serialise(*step)[:, ::-1].copy()
+        )
+        monkeypatch.setitem(maze_settings.PRESETS, "smoke", backwards)
         cli(command)
         assert "trained on" in cli.stderr
 

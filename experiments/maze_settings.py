@@ -1,0 +1,184 @@
+"""The flags and presets of the maze and sweep commands. The experiment itself is in mazes.py."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+import collabgap
+import maze
+from experiments.settings import (
+    CALIBRATED,
+    DRAWN_MAZES,
+    FILES,
+    MAZES,
+    REPLIES,
+    InputError,
+    Need,
+    Training,
+    anchoring_setting,
+    calibrator_setting,
+    check_product,
+    confidence_setting,
+    repair_setting,
+    seed_setting,
+    setting,
+    tuning,
+)
+
+GPT = Need("the GPT (--preset faithful)", lambda run: "gpt" in run.model and run.encoding == "text")
+GRID = Need("our grid network (--preset laptop)", lambda run: "gpt" in run.model and run.encoding == "fast")
+ORACLE = Need("--model oracle", lambda run: "oracle" in run.model)
+REPORTS = Need("--protocol prob and --model gpt", lambda run: "prob" in run.protocol and "gpt" in run.model)
+CONFIDENCE = Need(REPORTS.what, lambda run: REPORTS.is_met(run) or run.confidence == (1,))
+ANCHORING = Need(
+    f"{REPORTS.what}, and {REPLIES.what}",
+    lambda run: (REPORTS.is_met(run) and REPLIES.is_met(run)) or run.anchoring == (0,),
+)
+
+
+def protocols() -> list[str]:
+    """Those that a maze agent can hear: it reads one message, and no history."""
+    return [name for name in collabgap.PROTOCOLS if name != "history"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Training):
+    """The command starts from the preset FAITHFUL, below, whose values replace the defaults here."""
+
+    preset: str = "faithful"
+    protocol: tuple[str, ...] = setting(
+        "What the agents send: their probabilities (prob) or their best move (action). Give both to compare them.",
+        ("prob",),
+        choices=protocols,
+    )
+    calibrate: tuple[str, ...] = repair_setting()
+    confidence: tuple[float, ...] = confidence_setting(0.3, needs=CONFIDENCE)
+    anchoring: tuple[float, ...] = anchoring_setting(0.5, needs=ANCHORING)
+    round_to: tuple[int, ...] = setting(
+        "Also score honest reports that are rounded to this many decimals.", (), limits=(1, 8), needs=REPORTS
+    )
+    calibrator: str = calibrator_setting("paper")
+    model: tuple[str, ...] = setting(
+        "Who speaks: trained networks (gpt), or exact Bayes agents (oracle), which need --size 3 or 4.",
+        ("gpt",),
+        choices=["gpt", "oracle"],
+    )
+    rounds: int = setting("The number of messages in a conversation.", 4, limits=(1, 64))
+    agents: int = setting("The number of agents. Each cell is shown to one of them.", 2, limits=(1, 64))
+    seed: tuple[int, ...] = seed_setting()
+
+    size: int = setting("The number of cells along each side of a maze.", 6, limits=(3, 7), group=MAZES)
+    wall_density: float = setting("The chance that a cell starts as a wall.", 0.3, limits=(0, 0.5), group=MAZES)
+    n_calibrate: int = setting("The number of mazes to fit the calibrators on.", 4000, limits=(1, 10**6), group=MAZES)
+    n_test: int = setting("The number of mazes to score.", 5000, limits=(1, 10**6), needs=DRAWN_MAZES, group=MAZES)
+    test_mazes: str = setting("Score the mazes in this file instead of random ones.", "", group=MAZES, metavar="FILE")
+    splits: int = setting(
+        "For the oracle: how many different ways the cells are divided between the agents.",
+        200,
+        limits=(1, 100_000),
+        needs=ORACLE,
+        group=MAZES,
+    )
+    transcripts: bool = setting("Also write all conversations as CSV files.", False, group=FILES)
+    out: str = setting("The folder for the results and the models.", "runs/maze", group=FILES, metavar="FOLDER")
+
+    encoding: str = tuning(
+        "The network to train: text is the GPT, and fast is our grid network.", choices=["fast", "text"]
+    )
+    digits: int = tuning(
+        "For the GPT: the number of decimals of each probability that it reads.", 4, GPT, limits=(1, 8)
+    )
+    walker_last: bool = tuning("For the GPT: write the cells backwards, so that the walker's comes last.", False, GPT)
+    window: int = tuning(
+        "For the GPT: embed each token together with this many tokens before it. The paper's GPT has 0.",
+        0,
+        GPT,
+        limits=(0, 64),
+    )
+    distances: bool = tuning("For the GPT: learn an attention score for each distance between tokens.", False, GPT)
+    expansion: int = tuning("For the GPT: make each MLP this many times as wide as --width.", 4, GPT, limits=(1, 16))
+    embedding_scale: float = tuning(
+        "For the GPT: the standard deviation of the embeddings at the start.", 0.3, GPT, limits=(1e-3, 10)
+    )
+    message_floor: float = tuning(
+        "For the grid network: the number that is added to a received probability before taking its logarithm.",
+        0.02,
+        GRID,
+        limits=(1e-9, 1),
+    )
+    serialise: Callable[[np.ndarray, Any, int], np.ndarray] = maze.serialise  # (view, message, digits) -> a GPT's text
+
+    @property
+    def sequences_each(self) -> int:
+        """How many training sequences we count on from each maze, to choose the size of the training set."""
+        if self.encoding == "fast":
+            return 1
+        if self.favour_hard:  # hard moves are drawn many times each, so a GPT would memorise those of a smaller set
+            return self.size
+        return 2 * self.size - 2  # each move is one sequence, and a maze has at least this many
+
+    def checked(self) -> Self:
+        if "oracle" in self.model and self.size > 4:
+            raise InputError(f"the oracle cannot list all mazes of --size {self.size}. Use --size 3 or 4.")
+        if CALIBRATED.is_met(self) and not REPORTS.is_met(self):
+            raise InputError(f"--calibrate repairs a network's probabilities, so it needs {REPORTS.what}.")
+        check_product(10**7, agents=self.agents, rounds=self.rounds, n_test=self.n_test)
+        check_product(10**7, agents=self.agents, n_calibrate=self.n_calibrate)
+        settings = self.with_training_set(self.sequences_each)
+        check_product(10**7, agents=self.agents, n_train=settings.n_train)
+        return settings
+
+
+# A small causal GPT. We added the window, the order of its text, Muon, and more draws of hard examples.
+FAITHFUL = Settings(
+    encoding="text",
+    width=32,
+    layers=1,
+    heads=8,
+    expansion=16,
+    window=13,
+    digits=1,
+    walker_last=True,
+    steps=1200,
+    batch=256,
+    rate=0.024,
+    max_gradient=0.3,
+    favour_hard=True,
+)
+# App. E.1 and E.2. The paper's 2,000,000 moves, at 10.46 a maze, are 191,000 mazes, split 90/10.
+PAPER = Settings(
+    encoding="text",
+    width=240,
+    layers=4,
+    heads=6,
+    steps=50_000,
+    batch=1024,
+    optimizer="adamw",
+    rate=1e-4,
+    warm_up=100,
+    final_rate=1e-5,
+    max_gradient=1.0,
+    weight_decay=0.1,
+    n_train=172_000,
+    n_test=19_000,
+    device="cuda",  # a CPU would take weeks
+)
+# Our grid network
+LAPTOP = Settings(encoding="fast", width=32, layers=4, heads=4, steps=800, batch=64, rate=0.025, favour_hard=True)
+
+ABOUT_PRESETS = (
+    "faithful is a small GPT, and paper is the paper's full-size GPT, which needs a GPU. "
+    "The others train our grid network, which is not a GPT."
+)
+PRESETS = {
+    "faithful": FAITHFUL,  # the default
+    "paper": PAPER,
+    "laptop": LAPTOP,
+    "quick": replace(LAPTOP, steps=220, rate=0.03),
+    "best": replace(LAPTOP, width=48, layers=6, steps=4000, rate=0.012),
+    "smoke": replace(LAPTOP, width=16, layers=2, steps=20, batch=32, n_calibrate=100, n_test=100, splits=5),
+}
