@@ -249,7 +249,19 @@ def holds(interval: Any, value: float) -> bool:
     return low <= value <= high
 
 
-TABLES = {"peers": peers, "safety": safety, "estimates": estimates}
+def classifiers(first_seed: int) -> None:
+    """examples/two_classifiers.py with three kinds of classifier. It uses its own seeds, 0 to 9."""
+    from sklearn.ensemble import RandomForestClassifier
+    from sklearn.naive_bayes import GaussianNB
+
+    from examples import two_classifiers
+
+    for classifier in None, RandomForestClassifier(random_state=0), GaussianNB():
+        print(f"\n{'LogisticRegression()' if classifier is None else classifier}")
+        two_classifiers.main(classifier=classifier)
+
+
+TABLES = {"peers": peers, "classifiers": classifiers, "safety": safety, "estimates": estimates}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

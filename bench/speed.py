@@ -31,7 +31,7 @@ CHANGES: dict[str, dict[str, Any]] = {
 
 
 def measure(seed: int) -> Iterator[tuple[float, float, float]]:
-    """For each of the CHANGES, round 2's success and log loss on 5,000 mazes, and the processor time of its training."""
+    """For each of the CHANGES, round 2's success and log loss on 5,000 mazes, and its processor time."""
     with tempfile.TemporaryDirectory() as folder:
         settings = replace(maze_settings.FAITHFUL, rounds=1, out=folder).checked()
         agents, _ = mazes.trained_agents(settings, seed)

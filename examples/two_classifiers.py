@@ -1,4 +1,4 @@
-"""The simplest use of the idea: two frozen classifiers, and the second one's report calibrated on the first one's.
+"""The simplest use of the idea: calibrate one frozen classifier's report, given the report of another.
 
     pip install scikit-learn
     python examples/two_classifiers.py
@@ -9,11 +9,15 @@ Conversation calibration joins them, and is compared with the usual ways to do t
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from sklearn.base import clone
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # the modules are in the clone's root
 
@@ -21,19 +25,19 @@ import calibrate
 import collabgap
 
 
-def joined_forecasts(seed: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Each method's forecasts for the test rows of one random split, and those rows' labels."""
+def joined_forecasts(seed: int, classifier: Any) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Return each method's forecasts for the test rows of one random split, and the labels of those rows."""
     pixels, digits = load_digits(return_X_y=True)  # 1,797 images of 8 × 8
     rows = np.random.default_rng(seed).permutation(len(digits))
     training, calibration, test = np.split(rows, [600, 1200])
 
     def frozen_classifier(view: np.ndarray) -> np.ndarray:
-        """Its reports about all rows, (1797, 10). It has seen only the training rows."""
-        return LogisticRegression(max_iter=1000).fit(view[training], digits[training]).predict_proba(view)
+        """Fit a classifier on the training rows, and return its reports about all rows: (1797, 10)."""
+        return clone(classifier).fit(view[training], digits[training]).predict_proba(view)
 
     alice = frozen_classifier(pixels[:, :32] / 16)
     bob = frozen_classifier(pixels[:, 32:] / 16)
-    product = alice * bob
+    product = (alice + 1e-12) * (bob + 1e-12)  # some classifiers report exact zeros
     forecasts = {
         "Alice alone": alice,
         "Bob alone": bob,
@@ -41,12 +45,15 @@ def joined_forecasts(seed: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
         "their product": product / product.sum(1, keepdims=True),
     }
 
-    # The other methods learn from the calibration rows. Stacking chooses its penalty on them, by cross-validation.
-    features = np.log(np.hstack([alice, bob]))  # (1797, 20)
-    regression = LogisticRegression(solver="newton-cg")
-    stack = GridSearchCV(regression, {"C": np.logspace(-2, 1, 7)}, scoring="neg_log_loss")
-    stack.fit(features[calibration], digits[calibration])
-    forecasts["stacked logistic regression"] = stack.predict_proba(features)
+    # The other methods learn from the calibration rows. Stacking is logistic regression on the logarithms of both
+    # reports. It chooses its penalty, and the number that it adds before the logarithm, by cross-validation.
+    reports = np.hstack([alice, bob])  # (1797, 20)
+    logarithm = FunctionTransformer(lambda p, floor: np.log(p + floor))
+    stack = Pipeline([("log", logarithm), ("regression", LogisticRegression(solver="newton-cg"))])
+    floors = [{"floor": floor} for floor in (1e-30, 1e-12, 1e-3, 0.01, 0.1)]
+    choices = {"log__kw_args": floors, "regression__C": np.logspace(-4, 1, 11)}
+    search = GridSearchCV(stack, choices, scoring="neg_log_loss", cv=3).fit(reports[calibration], digits[calibration])
+    forecasts["stacked logistic regression"] = search.predict_proba(reports)
 
     # §4: Bob's report is calibrated, given Alice's as the previous message.
     for name, calibrator in ("the paper's MLP", calibrate.MLP()), ("our tuned calibrator", calibrate.Calibrator()):
@@ -56,8 +63,11 @@ def joined_forecasts(seed: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
     return {name: forecast[test] for name, forecast in forecasts.items()}, digits[test]
 
 
-def main(splits: int = 10) -> dict[str, float]:
-    results = [joined_forecasts(seed) for seed in range(splits)]
+def main(splits: int = 10, classifier: Any = None) -> dict[str, float]:
+    """`classifier` may be any scikit-learn classifier with predict_proba. The default is logistic regression."""
+    if classifier is None:
+        classifier = LogisticRegression(max_iter=1000)
+    results = [joined_forecasts(seed, classifier) for seed in range(splits)]
     print(f"Means over {splits} random splits, each with {len(results[0][1])} test digits.")
     print(f"{'':<34}{'accuracy':<10}log loss")
     log_losses = {}  # each method's, in each split

@@ -54,13 +54,18 @@ def cli(capsys, monkeypatch):
     return run
 
 
+# Another processor rounds differently, and so trains a different network. So every bound on a trained network's score
+# lies at least four standard deviations from the mean of eight seeds. Measure again if you change these flags.
+TRAINED = "--preset laptop --size 4 --rounds 2 --steps 100 --layers 3 --n-test 1000 --n-calibrate 500"
+TRAINED += " --protocol prob action --calibrate conv --transcripts"
+TRAINED_GPT = "--size 4 --rounds 2 --steps 300 --batch 64 --n-test 1000 --n-calibrate 300 --calibrate conv"
+
+
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """The folder of a finished run, whose grid networks are good at 4 × 4 mazes. Copy it before you write to it."""
     folder = tmp_path_factory.mktemp("maze")
-    flags = "--preset laptop --size 4 --rounds 2 --steps 100 --layers 3 --n-test 1000 --n-calibrate 500"
-    flags += " --protocol prob action --calibrate conv --transcripts"
-    assert train.main(["maze", *flags.split(), "--out", str(folder)]) == 0
+    assert train.main(["maze", *TRAINED.split(), "--out", str(folder)]) == 0
     return folder
 
 
@@ -68,8 +73,7 @@ def trained(tmp_path_factory):
 def trained_gpt(tmp_path_factory):
     """The same for the network that users get: the default GPT, with its reordered text."""
     folder = tmp_path_factory.mktemp("gpt")
-    flags = "--size 4 --rounds 2 --steps 200 --batch 64 --n-test 1000 --n-calibrate 300 --calibrate conv"
-    assert train.main(["maze", *flags.split(), "--out", str(folder)]) == 0
+    assert train.main(["maze", *TRAINED_GPT.split(), "--out", str(folder)]) == 0
     return folder
 
 
