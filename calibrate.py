@@ -1,16 +1,18 @@
-"""Measuring and repairing the reports in a conversation (§4, App. E.3). It needs NumPy alone.
+"""Measuring and repairing the reports in a conversation (§4, App. E.3). This module needs only NumPy.
 
-From the paper:  calibration_loss (App. E.3.2), and MLP, the calibrator of §5.2.
-Ours, after it:  the tuned Calibrator, the loss's noise floor, the estimate of c and λ, and files.
+The paper's parts come first: calibration_loss (App. E.3.2), and MLP, the calibrator of §5.2. "Ours" marks what we
+added: the tuned Calibrator, which is a weighted mean of three forecasters, the loss's noise floor, an estimate of §4's
+bias, and calibrator files. A file holds one calibrator for each round, or one for each speaker in a round.
 
-    n, d  the number of rows, and of actions
-    p     (n, d): the speaker's reports
+    n, d  the number of rows, and the number of actions
+    p     (n, d): the speaker's reports, which are the probabilities that the speaker stated
     prev  (n, d): the message that the speaker had received, or None
     y     (n,): the correct action, as the position of its column in p
     u     the uniform forecast, 1 / d
+    c, λ  §4's bias: the confidence factor, and the anchoring towards prev
 
-Fitted with prev, a calibrator is the paper's conversation calibration. Without it, it is self-calibration.
-A row of p or prev that is all NaN is missing: it is neither fitted nor scored, and its forecast is NaN.
+A calibrator that is fitted with prev does the paper's conversation calibration. Without prev, it does self-calibration.
+A row of p or prev that is all NaN is missing. A missing row is neither fitted nor scored, and its forecast is NaN.
 """
 
 from __future__ import annotations
@@ -30,7 +32,7 @@ import numpy as np
 
 
 def calibration_loss(p: Any, y: Any, prev: Any = None, bins: int = 10) -> float:
-    """App. E.3.2: Σ (n_cell / n) ‖mean forecast − mean outcome‖₂, over the joint bins of p and prev."""
+    """Return App. E.3.2's loss, Σ (n_cell / n) ‖mean forecast − mean outcome‖₂, over the joint bins of p and prev."""
     p, y, prev, _ = _examples(p, y, prev)
     n, d = p.shape
     cell = _cells(_side_by_side(p, prev), bins)  # (n,)
@@ -41,12 +43,13 @@ def calibration_loss(p: Any, y: Any, prev: Any = None, bins: int = 10) -> float:
 
 
 def _cells(x: np.ndarray, bins: int) -> np.ndarray:
-    """Each row's cell, numbered from 0. Rows share a cell if all their probabilities fall in the same bins."""
+    """Return each row's cell, numbered from 0. Rows share a cell if all their probabilities fall in the same bins."""
     if bins not in range(1, 10_001):
-        raise ValueError(f"{bins} bins is out of range: use a whole number from 1 to 10,000")
+        raise ValueError(f"{bins} bins is out of range. Use a whole number from 1 to 10,000.")
     nudge = 1e-7 * max(bins, 10)  # 0.7 is stored a little below 0.7, and still belongs to the bin that starts there
     binned = np.minimum(x * bins + nudge, bins - 1).astype(np.int16, order="C")
-    rows = binned.view(f"V{binned[0].nbytes}").ravel()  # each row as one value, which sorts much faster than axis=0
+    # Viewing each row as one value is much faster than np.unique(binned, axis=0).
+    rows = binned.view(f"V{binned[0].nbytes}").ravel()
     return np.unique(rows, return_inverse=True)[1]
 
 
@@ -66,10 +69,11 @@ _BATCH = 256
 
 
 class MLP:
-    """The paper's calibrator: Linear(d or 2d → 16d), GELU, Linear(→ d) on raw probabilities, fitted by cross-entropy.
+    """The paper's calibrator applies Linear(d or 2d → 16d), GELU and Linear(→ d) to the raw probabilities.
 
-    The authors take 10,000 steps of AdamW at 1e-4. fit() trains the same model our way, in far fewer steps.
-    `actions` may name the columns of p. The labels may then be those names, as text.
+    The authors train it for 10,000 steps of AdamW at a learning rate of 1e-4. Our fit() trains the same model with
+    different settings, and in far fewer steps. If `actions` names the columns of p, the labels may be those names,
+    given as text.
     """
 
     def __init__(self, seed: int = 0, actions: Sequence[str] | None = None) -> None:
@@ -87,9 +91,9 @@ class MLP:
         return self
 
     def predict(self, p: Any, prev: Any = None, *, speaker: Any = None) -> np.ndarray:
-        """The calibrated forecasts (n, d), in the order of self.actions. One report (d,) gives one forecast.
+        """Return the calibrated forecasts (n, d), in the order of self.actions. One report (d,) gives one forecast.
 
-        `speaker` matters only in a round with several speakers: see load().
+        This calibrator ignores `speaker`, which matters only in a round with several speakers. See load().
         """
         return _checked_forecasts(self, p, prev)
 
@@ -116,7 +120,7 @@ def _fit_mlp(p: np.ndarray, y: np.ndarray, prev: np.ndarray | None, steps: int, 
         d_logits = (_softmax(layers.logits) - outcome[batch]) / _BATCH
         adam.step(_backward(weights, layers, d_logits))
 
-    # Two linear maps in a row are one. With the whitening folded in, the first layer reads raw probabilities.
+    # We fold the whitening into the first layer, which is also linear, so that the layer reads raw probabilities.
     weights["w1"] = whiten @ weights["w1"]
     weights["b1"] = weights["b1"] - centre @ weights["w1"]
     return weights
@@ -127,7 +131,7 @@ def _mlp_forecast(weights: _Weights, p: np.ndarray, prev: np.ndarray | None) -> 
 
 
 class _Layers(NamedTuple):
-    """What one pass through the network computes. The gradient needs all of it."""
+    """These are the values that a forward pass computes. The backward pass needs them for the gradient."""
 
     x: np.ndarray  # (B, inputs)
     z: np.ndarray  # (B, width): the first Linear's output
@@ -137,7 +141,7 @@ class _Layers(NamedTuple):
 
 
 def _forward(weights: _Weights, x: np.ndarray) -> _Layers:
-    """Linear, GELU, Linear. NumPy has no normal distribution function, so GELU takes its usual sigmoid form."""
+    """Apply Linear, GELU and Linear. We use GELU's usual sigmoid approximation, because NumPy has no normal CDF."""
     z = x @ weights["w1"] + weights["b1"]
     gate = 0.5 + 0.5 * np.tanh(1.702 / 2 * z.astype(np.float32))  # sigmoid(1.702 z), in a form that cannot overflow
     hidden = z * gate
@@ -146,7 +150,7 @@ def _forward(weights: _Weights, x: np.ndarray) -> _Layers:
 
 
 def _backward(weights: _Weights, layers: _Layers, d_logits: np.ndarray) -> _Weights:
-    """The chain rule, from the logits back to each weight. d_v is the loss's gradient with respect to v."""
+    """Backpropagate from the logits to each weight. A name d_v means the loss's gradient with respect to v."""
     x, z, gate, hidden, _ = layers
     d_hidden = d_logits @ weights["w2"].T  # (B, width)
     d_z = d_hidden * gate * (1 + 1.702 * z * (1 - gate))  # GELU's derivative, by the product rule
@@ -159,10 +163,10 @@ def _backward(weights: _Weights, layers: _Layers, d_logits: np.ndarray) -> _Weig
 
 
 class _Adam:
-    """Adam moves each weight by its recent mean gradient over that gradient's recent size, so all learn at one pace.
+    """Adam divides each weight's recent mean gradient by that gradient's recent size, so weights learn at one pace.
 
     The learning rate falls linearly to 0 over `steps`.
-    The loss gains penalty / 2 times the squared entries of each two-dimensional weight.
+    An L2 penalty adds penalty / 2 times the sum of the squared entries of each two-dimensional weight to the loss.
     """
 
     def __init__(self, weights: _Weights, steps: int, learning_rate: float, penalty: float) -> None:
@@ -190,7 +194,7 @@ class _Adam:
 
 
 def _initial_weights(inputs: int, width: int, d: int, rng: np.random.Generator) -> _Weights:
-    """The first layer is random. The second is zero, so that the logits start at zero."""
+    """Make the first layer random and the second layer zero, so that the logits start at zero."""
     return {
         "w1": rng.normal(0, inputs**-0.5, (inputs, width)).astype(np.float32),
         "b1": np.zeros(width, np.float32),
@@ -200,7 +204,7 @@ def _initial_weights(inputs: int, width: int, d: int, rng: np.random.Generator) 
 
 
 def _whitening(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A centre and a matrix, such that the columns of (x − centre) @ matrix are uncorrelated, with variance 1."""
+    """Return a centre and a matrix that make the columns of (x − centre) @ matrix uncorrelated, with variance 1."""
     centre = x.mean(0)
     covariance = (x - centre).T @ (x - centre) / len(x)
     variances, directions = np.linalg.eigh(covariance)
@@ -221,13 +225,14 @@ _Z90 = 1.6449  # 90% of a normal distribution lies within this many standard dev
 
 
 class Calibrator:
-    """Our calibrator, which is safe on few rows. It forecasts with a weighted mean of three forecasters:
+    """Our calibrator is safe to use on few rows. Its forecast is a weighted mean of three forecasters:
 
-        the map           undoes §4's bias or applies a temperature. It has few parameters, and learns from 100 rows.
+        the map           is a formula that undoes §4's bias or applies a temperature. It has few parameters,
+                          so it can learn from 100 rows.
         the paper's MLP   can learn any smooth distortion, given enough rows.
         a linear model    reads log-probabilities, and can learn which actions a speaker confuses.
 
-    The weights depend on how well each one forecasts rows that it was not fitted on. `actions` is as for MLP.
+    Each forecaster's weight depends on how well it forecasts held-out rows. `actions` means the same as in MLP.
     """
 
     def __init__(self, *, seed: int = 0, actions: Sequence[str] | None = None) -> None:
@@ -237,7 +242,7 @@ class Calibrator:
         self._weights: _Weights = {}
 
     def fit(self, p: Any, y: Any, prev: Any = None, *, groups: Any = None) -> Self:
-        """`groups` has an id for each row. Rows that share one, such as a question, are not taken to be independent."""
+        """Fit the calibrator. Rows that share an id in `groups`, such as a question's id, need not be independent."""
         p, y, prev, present = _examples(p, y, prev, self.actions)
         self.uses_prev = prev is not None
         rng = np.random.default_rng(self.seed)
@@ -254,7 +259,7 @@ class Calibrator:
         return self
 
     def predict(self, p: Any, prev: Any = None, *, speaker: Any = None) -> np.ndarray:
-        """As MLP.predict."""
+        """Return the calibrated forecasts, as MLP.predict does."""
         return _checked_forecasts(self, p, prev)
 
     def _forecast(self, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
@@ -275,7 +280,7 @@ class _Rows(NamedTuple):
 
 
 def _identity(actions: list[str], uses_prev: bool) -> Calibrator:
-    """A calibrator that passes reports on as they are. `train.py calibrate` stores it where no repair is needed."""
+    """Return a calibrator that leaves reports unchanged. `train.py calibrate` stores it where no repair is needed."""
     calibrator = Calibrator(actions=actions)
     calibrator.uses_prev = uses_prev
     theta = np.zeros((1, _INTERCEPTS + len(actions)))
@@ -290,25 +295,26 @@ _MAP_ALONE = np.array([1.0, 0, 0])
 _MIXTURES = np.array([[6 - mlp - linear, mlp, linear] for mlp in range(7) for linear in range(7 - mlp)]) / 6  # (28, 3)
 _PREFERENCE = 3.0  # in nats: the prior prefers the map, which keeps honest reports almost unchanged
 _MOST_HELD_OUT = 6000  # this many rows are enough to choose three weights
-_MOST_ACTIONS_FOR_MLP = 30  # its size grows with the square of the actions, and with 200 one fit would take a minute
+# The MLP's size grows with the square of the number of actions. With 200 actions, one fit would take a minute.
+_MOST_ACTIONS_FOR_MLP = 30
 
 
 def _choose_mixture(rows: _Rows, rng: np.random.Generator) -> np.ndarray:
-    """The mean of the 28 mixtures, each weighted by the likelihood that it gives to held-out rows."""
+    """Return the forecasters' weights: the posterior mean of the candidate mixtures, given held-out rows."""
     n, d = rows.p.shape
-    if rows.group.max() < 10 or n < max(120, 30 * d):  # so few rows can support nothing but the map
+    if rows.group.max() < 10 or n < max(120, 30 * d):  # with so little data, only the map can be fitted well
         return _MAP_ALONE
     mixtures = _MIXTURES if d <= _MOST_ACTIONS_FOR_MLP else _MIXTURES[_MIXTURES[:, _MLP] == 0]
     chances = mixtures @ _held_out_chances(rows, rng)  # (mixtures, held-out rows)
     log_likelihood = np.log(chances).sum(1) / _design_effect(rows)
     [posterior] = _softmax(np.array([log_likelihood + _PREFERENCE * mixtures[:, _MAP]]))
     mixture = posterior @ mixtures
-    mixture[mixture < 0.02] = 0  # such a small part is not worth fitting
+    mixture[mixture < 0.02] = 0  # a forecaster with so little weight is not worth fitting
     return mixture / mixture.sum()
 
 
 def _held_out_chances(rows: _Rows, rng: np.random.Generator) -> np.ndarray:
-    """(3, rows): the probability that each forecaster gives to a row's label, when it was fitted on the other folds."""
+    """Return (3, rows): the probability that each forecaster gives to a row's label when fitted on the other folds."""
     fold = rng.permutation(rows.group.max() + 1)[rows.group] % 3
     chances = []
     for number in range(3):
@@ -326,7 +332,7 @@ def _held_out_chances(rows: _Rows, rng: np.random.Generator) -> np.ndarray:
 
 
 def _fit_quick_mlp(rows: _Rows, rng: np.random.Generator) -> _Weights:
-    """The paper's MLP, trained for fewer steps than MLP.fit takes, because it is fitted up to four times."""
+    """Fit the paper's MLP in fewer steps than MLP.fit takes, because Calibrator.fit does this up to four times."""
     steps = min(100 + len(rows.p) // 5, 1500)
     return _fit_mlp(rows.p, rows.y, rows.prev, steps, rng)
 
@@ -339,7 +345,8 @@ def _fit_quick_mlp(rows: _Rows, rng: np.random.Generator) -> _Weights:
 
 def _fit_linear(rows: _Rows, rng: np.random.Generator) -> _Weights:
     n, d = rows.p.shape
-    # The floor keeps zeros finite. It follows the reports' own scale, because naive Bayes says much with 1e-20.
+    # The floor keeps the logarithm of 0 finite. We scale the floor to the reports, because for a model such as
+    # naive Bayes, even a probability of 1e-20 carries information.
     floor = np.median(rows.p[rows.p > 0]).clip(1e-30, 0.03)
     logs = _logs(rows.p, rows.prev, floor)  # (n, d or 2d)
     centre = logs.mean(0)
@@ -365,7 +372,7 @@ def _fit_linear(rows: _Rows, rng: np.random.Generator) -> _Weights:
         d_powers = np.einsum("ia,mia->m", d_matrix, diagonals)
         adam.step({"matrix": d_matrix, "intercepts": d_logits.sum(0, keepdims=True), "powers": d_powers})
 
-    matrix = whole_matrix().astype(float) / scale  # with the standardising folded in
+    matrix = whole_matrix().astype(float) / scale  # this folds the standardisation into the matrix
     return {"matrix": matrix, "intercepts": weights["intercepts"][0] - centre @ matrix, "floor": floor}
 
 
@@ -374,21 +381,22 @@ def _linear_forecast(weights: _Weights, p: np.ndarray, prev: np.ndarray | None) 
 
 
 def _logs(p: np.ndarray, prev: np.ndarray | None, floor: np.ndarray) -> np.ndarray:
-    """The log-probabilities of p and prev side by side, each less the mean of its own message."""
+    """Return the log-probabilities of p and prev side by side, after subtracting each message's own mean."""
     logs = np.log(_side_by_side(p, prev) + floor).reshape(len(p), -1, p.shape[1])  # (n, messages, d)
     return (logs - logs.mean(2, keepdims=True)).reshape(len(p), -1)
 
 
 def _log_losses(logits: np.ndarray, outcome: np.ndarray) -> np.ndarray:
-    """−log softmax(logits)[y]. Through _softmax it would be flat beyond 60 nats, where a fit would get stuck."""
+    """Return −log softmax(logits)[y]. We avoid _softmax, whose cap at 60 nats would leave a fit stuck on a plateau."""
     shifted = logits - logits.max(1, keepdims=True)
     return np.log(np.exp(shifted).sum(1)) - (shifted * outcome).sum(1)
 
 
 # The map is  softmax(power · log unbiased(p, prev) + prev_power · log prev + intercepts).
 #
-# Its parameters are one vector, theta: these six, and then an intercept for each action. With theta = 0, the map
-# changes nothing but reported zeros. The constants beside a parameter set its scale, so that one prior suits all.
+# The map's parameters form one vector, theta: the six below, and then an intercept for each action. With theta = 0,
+# the map changes nothing except reported zeros. The formulas scale each parameter by a constant, so that the same
+# prior suits every parameter.
 _LOG_GAIN = 0  # log(1 / c)
 _ANCHORING = 1  # λ
 _LOG_POWER = 2  # log(1 / temperature)
@@ -400,10 +408,10 @@ _TEMPERATURE = [_ZERO_VALUE, _LOG_POWER]  # the parameters of temperature scalin
 
 
 def _map_logits(theta: np.ndarray, underflow: float, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
-    """The map with parameters theta: invert §4's bias, then apply a temperature and weigh in prev.
+    """Return the map's logits for parameters theta: invert §4's bias, apply a temperature, and add a term for prev.
 
-    The inverse treats all probabilities below 1e-12 alike, though naive Bayes, for one, says much with them. A model
-    with underflow > 0 skips the inverse and takes the exact logarithm, with that number in place of any 0.
+    The inverse treats all probabilities below 1e-12 alike, which loses information for a model such as naive Bayes.
+    So if underflow > 0, we skip the inverse and take the exact logarithm of p, with `underflow` in place of any 0.
     """
     if underflow:
         report = np.where(p == 0, underflow, p)
@@ -416,7 +424,7 @@ def _map_logits(theta: np.ndarray, underflow: float, p: np.ndarray, prev: np.nda
 
 
 def _unbiased(theta: np.ndarray, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
-    """§4's formula, solved for the honest forecast. Every value is positive."""
+    """Solve §4's formula for the honest forecast, and make every value positive."""
     u = 1 / p.shape[1]
     p = np.where(p == 0, 0.002 * np.exp(2 * theta[_ZERO_VALUE]), p)  # a reported zero was rounded or clipped
     deviation = p - u
@@ -424,15 +432,18 @@ def _unbiased(theta: np.ndarray, p: np.ndarray, prev: np.ndarray | None) -> np.n
         deviation = deviation - theta[_ANCHORING] * (prev - u)
     honest = u + np.exp(theta[_LOG_GAIN]) * deviation
 
-    # An inverse that overshoots gives negative values. This is max(honest, 0) with its corner rounded off,
-    # and the larger the correction, the rounder.
+    # An inverse that overshoots gives negative values, so we return a smooth version of max(honest, 0).
+    # The larger the correction is, the more we smooth.
     radius = 0.02 * np.hypot(theta[_LOG_GAIN], theta[_ANCHORING]) * np.exp(3 * theta[_SMOOTHING])
     return (honest + np.sqrt(honest**2 + radius**2)) / 2 + 1e-12
 
 
 def _map_forecast(weights: _Weights, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
-    """The map's forecast: the weighted mean over its fitted models. Files call theta "knobs", and underflow "zeros"."""
-    underflows = weights.get("zeros", np.zeros(len(weights["shares"])))  # the first files had no such key
+    """Return the map's forecast, which is the weighted mean of its fitted models' forecasts.
+
+    In `weights` and in saved files, theta has the key "knobs", and underflow has the key "zeros".
+    """
+    underflows = weights.get("zeros", np.zeros(len(weights["shares"])))  # older files do not have this key
     forecast = np.zeros(p.shape)
     for share, theta, underflow in zip(weights["shares"], weights["knobs"], underflows, strict=True):
         forecast += share * _softmax(_map_logits(theta, underflow, p, prev))
@@ -440,17 +451,17 @@ def _map_forecast(weights: _Weights, p: np.ndarray, prev: np.ndarray | None) -> 
 
 
 class _Model(NamedTuple):
-    """A part of the map. Its parameters have normal priors around zero."""
+    """A model is the map with only some parameters free. These parameters have normal priors around zero."""
 
     free: list[int]  # the parameters that are fitted. The others stay at zero.
     underflow: float = 0.0  # see _map_logits
-    intercept_prior: float = 1.0  # the intercepts' standard deviation. That of the others is 1.
+    intercept_prior: float = 1.0  # the prior's standard deviation for the intercepts. For other parameters it is 1.
 
 
 def _fit_map(rows: _Rows) -> _Weights:
-    """Bayesian model averaging: fit a few models, each with some of the parameters, and weigh them by evidence."""
+    """Fit the map by Bayesian model averaging: fit a few models, and weight each model by its evidence."""
     d = rows.p.shape[1]
-    rows = rows.take(slice(max(40_000 // d, 2000)))  # so few parameters need no more
+    rows = rows.take(slice(max(40_000 // d, 2000)))  # the map has few parameters, so these rows are enough
     row_weight = 1 / _design_effect(rows)
     # Column-major arrays make the many sums over a few actions several times faster.
     p = np.asfortranarray(rows.p)
@@ -461,7 +472,8 @@ def _fit_map(rows: _Rows) -> _Weights:
     fits = [_fit_model(model, p, outcome, prev, row_weight) for model in models]
     best = models[np.argmax([log_evidence for _, log_evidence in fits])]
 
-    # Intercepts: small ones for a favourite action, and large ones for reports that are far off as a whole
+    # Two more models have intercepts. Small intercepts correct a speaker who favours one action, and large intercepts
+    # correct reports that are far off as a whole.
     intercepts = list(range(_INTERCEPTS, _INTERCEPTS + d))
     for base, prior in (best, 1.0), (_Model(_TEMPERATURE), 10.0):
         models.append(_Model(base.free + intercepts, base.underflow, prior))
@@ -475,31 +487,34 @@ def _fit_map(rows: _Rows) -> _Weights:
 
 
 def _models(p: np.ndarray, prev: np.ndarray | None) -> list[_Model]:
-    """The models without intercepts."""
+    """Return the candidate models that have no intercepts."""
     temperatures = [_TEMPERATURE]
-    inverses = [[_ZERO_VALUE, _LOG_GAIN, _SMOOTHING]]  # of §4's c
+    inverses = [[_ZERO_VALUE, _LOG_GAIN, _SMOOTHING]]  # this model inverts §4's c
     if prev is not None:
         temperatures.append([_ZERO_VALUE, _LOG_POWER, _PREV_POWER])
-        inverses.append([_ZERO_VALUE, _LOG_GAIN, _SMOOTHING, _ANCHORING])  # of c and λ
+        inverses.append([_ZERO_VALUE, _LOG_GAIN, _SMOOTHING, _ANCHORING])  # this model inverts c and λ
         inverses.append([_ZERO_VALUE, _LOG_GAIN, _SMOOTHING, _ANCHORING, _LOG_POWER, _PREV_POWER])
     honest = [_ZERO_VALUE]
     models = [_Model(free) for free in [honest, *temperatures, *inverses]]
     least = p[p > 0].min()
-    if least < 1e-12:  # the temperatures again, on exact logarithms
+    if least < 1e-12:  # try the temperature models again, with exact logarithms
         models += [_Model(free, underflow=least) for free in temperatures]
     return models
 
 
 def _design_effect(rows: _Rows) -> float:
-    """How many rows are worth one independent row: 1 if a group's rows are unrelated, its size if they are copies."""
+    """Return how many rows are worth one independent row.
+
+    The result is 1 if the rows in a group are unrelated, and the group's size if they are copies of each other.
+    """
     p, y, prev, group = rows
     outcome = np.eye(p.shape[1], dtype=bool)[y]
-    # What each row says about the weight that p and prev deserve: its error's component along each of them.
+    # A row's error along p and along prev measures what the row says about the weight that each of them deserves.
     reports = [p] if prev is None else [p, prev]
     scores = np.column_stack([((outcome - p) * report).sum(1) for report in reports])  # (n, 1 or 2)
     centre, whiten = _whitening(scores)
     scores = (scores - centre) @ whiten
-    variance = np.sum(_sum_by(group, scores) ** 2)  # of the sum over all rows
+    variance = np.sum(_sum_by(group, scores) ** 2)  # the variance of the sum over all rows
     variance_if_independent = np.sum(scores**2) + 1e-12
     return max(variance / variance_if_independent, 1.0)
 
@@ -507,9 +522,9 @@ def _design_effect(rows: _Rows) -> float:
 def _fit_model(
     model: _Model, p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None, row_weight: float
 ) -> tuple[np.ndarray, float]:
-    """Gauss–Newton on the log loss and the prior. It returns theta, and the model's log evidence."""
+    """Minimise the log loss plus the prior's penalty by Gauss–Newton. Return theta and the model's log evidence."""
     free = model.free
-    precision = np.where(np.array(free) >= _INTERCEPTS, model.intercept_prior**-2, 1)  # of the prior
+    precision = np.where(np.array(free) >= _INTERCEPTS, model.intercept_prior**-2, 1)  # the prior's precision
 
     def loss(theta: np.ndarray) -> float:
         log_loss = _log_losses(_map_logits(theta, model.underflow, p, prev), outcome).sum()
@@ -531,7 +546,7 @@ def _fit_model(
         current = tried
         if gained < 0.01:
             break
-    # Laplace's approximation, less half a nat for each parameter to favour the simple models.
+    # We use Laplace's approximation, and subtract half a nat for each parameter to favour the simple models.
     log_narrowing = np.linalg.slogdet(curvature)[1] - np.log(precision).sum()  # from the prior to the posterior
     return theta, -current - log_narrowing / 2 - len(free) / 2
 
@@ -539,10 +554,13 @@ def _fit_model(
 def _derivatives(
     theta: np.ndarray, free: list[int], underflow: float, p: np.ndarray, outcome: np.ndarray, prev: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The summed log loss's gradient and Gauss–Newton curvature. Any intercepts come last in `free`, all together."""
+    """Return the summed log loss's gradient and Gauss–Newton curvature.
+
+    If `free` includes intercepts, it must include all of them, and they must come last.
+    """
     logits = _map_logits(theta, underflow, p, prev)
     q = _softmax(logits).T  # (d, n)
-    slopes = []  # of log q in each parameter but the intercepts, by finite differences
+    slopes = []  # the derivative of log q in each parameter except the intercepts, by finite differences
     for parameter in free:
         if parameter < _INTERCEPTS:
             moved = theta.copy()
@@ -555,7 +573,8 @@ def _derivatives(
     if _INTERCEPTS not in free:
         return gradient, curvature
 
-    # An intercept moves one logit, by half of itself. Finite differences would take a pass for each action.
+    # An intercept adds half its value to one logit, so we use exact derivatives.
+    # Finite differences would take a pass over the rows for each action.
     intercept_gradient = (q - outcome.T).sum(1) / 2  # (d,)
     intercept_curvature = (np.diag(q.sum(1)) - q @ q.T) / 4  # (d, d)
     mixed = (np.array(slopes) * q).sum(2) / 2  # (parameters, d)
@@ -566,7 +585,7 @@ def _derivatives(
 
 
 def calibration_floor(p: Any, prev: Any = None, bins: int = 10, rng: np.random.Generator | int | None = 0) -> float:
-    """The loss that perfect calibration would show on this sample: outcomes are redrawn from p itself."""
+    """Return the loss that perfect calibration would show on this sample, by redrawing the outcomes from p itself."""
     p = _probabilities(p, "p")
     p, _, prev, _ = _examples(p, np.zeros(len(p)), prev)  # any labels will do, because they are redrawn
     rng = np.random.default_rng(rng)
@@ -583,25 +602,29 @@ def calibration_floor(p: Any, prev: Any = None, bins: int = 10, rng: np.random.G
 
 @dataclass(frozen=True)
 class Bias:
-    """§4's c and λ with 90% intervals. λ is None where there is no previous message."""
+    """This holds estimates of §4's c and λ with 90% intervals. λ is None if there is no previous message."""
 
     confidence: float
     confidence_ci: tuple[float, float]
     anchoring: float | None
     anchoring_ci: tuple[float, float] | None
-    clipped: bool  # over 1% of the reports hold a zero. Clipping distorts both estimates and their intervals.
+    clipped: bool  # true if over 1% of the reports hold a zero. Clipping distorts the estimates and their intervals.
 
     @property
     def identified(self) -> bool:
-        """False if the intervals are unbounded: the data cannot separate c from λ, or c from no information."""
+        """Return whether the intervals are bounded.
+
+        They are unbounded if the data cannot separate c from λ, or cannot show that the reports carry information.
+        They are also unbounded if there are fewer than 10 groups of rows.
+        """
         return math.isfinite(self.confidence_ci[1])
 
 
 def estimate_bias(p: Any, y: Any, prev: Any = None, *, groups: Any = None) -> Bias:
-    """Fit report = u + c (honest − u) + λ (prev − u), given that the honest forecast is calibrated.
+    """Fit report = u + c (honest − u) + λ (prev − u), assuming that the honest forecast is calibrated.
 
     Then E[onehot(y) − u] = β₀ (report − u) + β₁ (prev − u), a linear regression with c = 1 / β₀ and λ = −β₁ / β₀.
-    `groups` has an id for each row. Rows that share one, such as a question, are not taken to be independent.
+    Rows that share an id in `groups`, such as a question's id, need not be independent.
     """
     p, y, prev, present = _examples(p, y, prev)
     group = _group_numbers(groups, present)
@@ -612,7 +635,7 @@ def estimate_bias(p: Any, y: Any, prev: Any = None, *, groups: Any = None) -> Bi
     inverse = np.linalg.pinv(gram)
     beta = inverse @ np.einsum("nia,na->i", x, outcome)
 
-    # The cluster-robust (sandwich) covariance of beta: add up how far each group moves the estimate.
+    # We compute beta's cluster-robust (sandwich) covariance from how far each group moves the estimate.
     residual = outcome - beta @ x  # (n, d)
     influence = _sum_by(group, np.einsum("nia,na->ni", x, residual)) @ inverse  # (groups, regressors)
     covariance = influence.T @ influence
@@ -629,7 +652,7 @@ def estimate_bias(p: Any, y: Any, prev: Any = None, *, groups: Any = None) -> Bi
 
 
 def _fieller(a: float, b: float, var_a: float, cov: float, var_b: float) -> tuple[float, tuple[float, float]]:
-    """The ratio a / b, and Fieller's interval: every r for which a − r b could be zero."""
+    """Return the ratio a / b and Fieller's interval, which holds every r for which a − r b could be zero."""
     ratio = float(a / b) if b else math.nan
     # (a − r b)² ≤ z² Var(a − r b) is a quadratic in r, and the interval lies between its roots.
     quadratic = b * b - _Z90**2 * var_b
@@ -648,11 +671,11 @@ _FORMAT = 2
 
 
 class FileError(ValueError):
-    """A file that does not hold the calibrators that were asked for."""
+    """The file does not hold the calibrators that were asked for."""
 
 
 class _BySpeaker:
-    """The calibrators of a round in which several speakers spoke. Letter case does not matter in their names."""
+    """This holds one calibrator for each speaker in a round. Letter case does not matter in the speakers' names."""
 
     def __init__(self, speakers: dict[str, MLP | Calibrator]) -> None:
         self.speakers = speakers
@@ -661,12 +684,12 @@ class _BySpeaker:
         self.uses_prev = first.uses_prev
 
     def predict(self, p: Any, prev: Any = None, *, speaker: Any = None) -> np.ndarray:
-        """As MLP.predict, with the calibrator of the speaker who sent these reports."""
+        """Return the calibrated forecasts, using the calibrator of the speaker who sent these reports."""
         for name, calibrator in self.speakers.items():
             if speaker is not None and name.casefold() == str(speaker).casefold():
                 return calibrator.predict(p, prev)
         raise ValueError(
-            f"speaker={speaker!r:.60} is not a speaker of this round, which has a calibrator for each. "
+            f"speaker={speaker!r:.60} is not a speaker of this round, and each speaker has its own calibrator. "
             f"Pass speaker= as one of {list(self.speakers)!r:.300}."
         )
 
@@ -677,7 +700,7 @@ _Round = MLP | Calibrator | _BySpeaker
 def save(path: str | Path, calibrators: Sequence[_Round]) -> None:
     """Write fitted calibrators, such as one for each round, to one JSON file."""
     if isinstance(calibrators, _Round):
-        raise ValueError("save() takes a list, so pass [calibrator].")
+        raise ValueError("save() got a single calibrator, but takes a list. Pass [calibrator].")
     _write(path, calibrators)
 
 
@@ -697,7 +720,7 @@ def _entry(calibrator: _Round) -> dict[str, Any]:
     if isinstance(calibrator, _BySpeaker):
         return {"speakers": {name: _entry(own) for name, own in calibrator.speakers.items()}}
     if not calibrator._weights:
-        raise ValueError("a calibrator is not fitted: call fit() before saving")
+        raise ValueError("a calibrator is not fitted. Call its fit() before saving.")
     return {
         "plain": isinstance(calibrator, MLP),
         "seed": calibrator.seed,
@@ -708,9 +731,9 @@ def _entry(calibrator: _Round) -> dict[str, Any]:
 
 
 def load(path: str | Path) -> list[_Round]:
-    """Read what save() or `train.py calibrate` wrote: one object for each round.
+    """Read a file that save() or `train.py calibrate` wrote, and return one calibrator for each round.
 
-    If a round of the log had several speakers, then that object's predict() needs the speaker's name as `speaker=`.
+    If the file has a calibrator for each speaker in a round, pass the speaker's name to predict() as `speaker=`.
     """
     return _parsed(Path(path).read_bytes(), path)
 
@@ -731,7 +754,9 @@ def _parsed(contents: bytes, path: str | Path) -> list[_Round]:
         StopIteration,
     ) as error:
         reason = str(error)[:200]
-        raise FileError(f"{path} is not a readable calibrator file ({reason}): restore it, or fit again") from None
+        raise FileError(
+            f"{path} is not a readable calibrator file ({reason}). Restore the file, or fit the calibrators again."
+        ) from None
 
 
 def _restored(entry: dict[str, Any]) -> Any:
@@ -751,7 +776,7 @@ def _restored(entry: dict[str, Any]) -> Any:
 
 
 def _format_1_forecast(weights: _Weights, p: np.ndarray, prev: np.ndarray | None) -> np.ndarray:
-    """A tuned calibrator in a file of format 1 is the map, with a network that corrects the map's logits."""
+    """Forecast with a tuned calibrator from a file of format 1, where a network corrects the map's logits."""
     mapped = _map_forecast(weights, p, prev)
     messages = _side_by_side(p, prev)
     features = np.hstack([messages, np.log(messages + 1e-3), mapped])
@@ -759,31 +784,31 @@ def _format_1_forecast(weights: _Weights, p: np.ndarray, prev: np.ndarray | None
     return _softmax(np.log(mapped) + correction)
 
 
-# Helpers: each takes an argument in its one form, or says what to give instead
+# Helpers. Most of them check an argument, and raise an error that says what to give instead.
 
 
 def _examples(p: Any, y: Any, prev: Any, actions: list[str] | None = None) -> tuple[Any, Any, Any, np.ndarray]:
-    """p, y and prev as checked arrays without the missing rows, and which of the given rows are left."""
+    """Return p, y and prev as checked arrays without the missing rows, and a mask of the rows that were kept."""
     p, prev, present = _reports(p, prev)
     if not present.any():
-        raise ValueError(f"all {len(present)} rows are NaN in p or prev: give at least one row of probabilities")
+        raise ValueError(f"all {len(present)} rows are NaN in p or prev. Give at least one row of probabilities.")
     y = _array(y, "y")
     if y.shape != present.shape:
-        raise ValueError(f"y has shape {y.shape}: give one label for each of the {len(present)} rows of p")
+        raise ValueError(f"y has shape {y.shape}. Give one label for each of the {len(present)} rows of p.")
     return p, _positions(y[present], p.shape[1], actions), prev, present
 
 
 def _reports(p: Any, prev: Any) -> tuple[np.ndarray, Any, np.ndarray]:
-    """p and prev as checked arrays without the missing rows, and which of the given rows are left."""
+    """Return p and prev as checked arrays without the missing rows, and a mask of the rows that were kept."""
     p = _probabilities(p, "p")
     present = ~np.isnan(p[:, 0])
     if prev is None:
         return p[present], None, present
-    if isinstance(prev, tuple) and np.ndim(prev[-1]) == 2:  # a history, of which the latest message counts
+    if isinstance(prev, tuple) and np.ndim(prev[-1]) == 2:  # if prev is a history, we use its latest message
         prev = prev[-1]
     prev = _probabilities(prev, "prev")
     if prev.shape != p.shape:
-        raise ValueError(f"prev has shape {prev.shape}: give it p's shape, {p.shape}")
+        raise ValueError(f"prev has shape {prev.shape}. Give it the shape of p, which is {p.shape}.")
     present &= ~np.isnan(prev[:, 0])
     return p[present], prev[present], present
 
@@ -793,22 +818,29 @@ def _array(x: Any, name: str, dtype: type | None = None) -> np.ndarray:
         array = np.asarray(x)
         return array.astype(dtype or array.dtype, copy=False)
     except (TypeError, ValueError, RuntimeError) as error:  # such as a tensor that is on a GPU, or needs gradients
-        raise ValueError(f"NumPy cannot read {name}: {error}") from None
+        raise ValueError(
+            f"NumPy cannot read {name} ({error}). Give an array, or a list with rows of equal length."
+        ) from None
 
 
 def _probabilities(x: Any, name: str) -> np.ndarray:
-    """(n, d), with each row scaled to a sum of 1, or all NaN."""
-    if hasattr(x, "keys") or hasattr(x, "columns"):  # nothing here reads names, so their order would decide silently
-        raise ValueError(f"{name} is a {type(x).__name__}: give an array, such as frame[columns].to_numpy()")
+    """Return x as an (n, d) array in which each row is scaled to sum to 1, or is all NaN."""
+    if hasattr(x, "keys") or hasattr(x, "columns"):  # we ignore names, so a wrong column order would go unnoticed
+        raise ValueError(
+            f"{name} is a {type(x).__name__}, but the names in it would be ignored. "
+            "Give an array, such as frame[columns].to_numpy()."
+        )
     p = np.atleast_2d(_array(x, name, float))
     way_out = f"give rows of numbers ≥ 0 that sum to 1. For two actions: np.column_stack([1 - {name}, {name}])"
     if p.ndim != 2 or p.shape[1] < 2:
-        raise ValueError(f"{name} has shape {np.shape(x)}: {way_out}")
+        raise ValueError(f"{name} has shape {np.shape(x)}. Instead, {way_out}.")
     total = p.sum(1)
     good = (p >= 0).all(1) & (np.abs(total - 1) <= 0.1 + 1e-6)  # with room for float32's rounding
     bad = ~good & ~np.isnan(p).all(1)
     if bad.any():
-        raise ValueError(f"row {bad.argmax()} of {name} is {p[bad][0, :4]}, with sum {total[bad][0]:g}: {way_out}")
+        raise ValueError(
+            f"row {bad.argmax()} of {name} is {p[bad][0, :4]}, with sum {total[bad][0]:g}. Instead, {way_out}."
+        )
     return p / total[:, None]
 
 
@@ -817,31 +849,34 @@ def _positions(y: np.ndarray, d: int, actions: list[str] | None) -> np.ndarray:
         y = _named_positions(y, d, actions)
     for label in dict.fromkeys(y.tolist()):
         if label not in range(d):
-            raise ValueError(f"y holds {label!r:.40}: give positions from 0 to {d - 1}, or a calibrator's actions=")
+            raise ValueError(
+                f"y holds {label!r:.40}, which is not an action. "
+                f"Give positions from 0 to {d - 1}, or name the actions with a calibrator's actions= argument."
+            )
     return y.astype(int)
 
 
 def _named_positions(y: np.ndarray, d: int, actions: list[str]) -> np.ndarray:
-    """The labels, with each action's name replaced by its position."""
+    """Return the labels, with each action's name replaced by its position."""
     names = [str(action) for action in actions]
     if len(names) != d:
-        raise ValueError(f"p has {d} actions, and there are {len(names)} names: give one for each column")
+        raise ValueError(f"p has {d} actions, but there are {len(names)} names. Give one name for each column.")
     position = {name: i for i, name in enumerate(names)}
-    if y.dtype == bool:  # is True the second action among yes and no?
-        raise ValueError(f"the labels are booleans: give them as text, by the names {names!r:.60}")
+    if y.dtype == bool:  # True would mean the second action, even if the names are "yes" and "no"
+        raise ValueError(f"the labels are booleans. Give them as text, using the names {names!r:.60}.")
     if y.dtype.kind in "iuf" and _may_be_names(y, names):
         raise ValueError(
-            f"the labels may be positions or names among {names!r:.60}: "
-            "if they are names, give them as text, with y = np.asarray(y).astype(str)"
+            f"the labels could be either positions or names among {names!r:.60}. "
+            "If they are names, convert them to text with y = np.asarray(y).astype(str)"
         )
-    for name in names:  # 1.0 is 1
+    for name in names:  # "1.0" and "1" name the same action
         position.setdefault(name.removesuffix(".0"), position[name])
         position.setdefault(f"{name}.0", position[name])
     return np.array([position.get(label, label) for label in y.tolist()], object)
 
 
 def _may_be_names(y: np.ndarray, names: list[str]) -> bool:
-    """Whether numbers could be meant as these names. Is 1 the first action among 1 and 2, or the second?"""
+    """Return whether numeric labels are ambiguous. With the names 1 and 2, the label 1 could mean either action."""
     for position, name in enumerate(names):
         if not re.fullmatch(r"-?\d+(\.\d+)?", name) or float(name) == position:
             continue
@@ -852,37 +887,43 @@ def _may_be_names(y: np.ndarray, names: list[str]) -> bool:
 
 
 def _group_numbers(groups: Any, present: np.ndarray) -> np.ndarray:
-    """The groups of the rows that are present, numbered from 0. Without `groups`, each row is a group of its own."""
+    """Return the group of each row that is present, numbered from 0. By default, each row is its own group."""
     if groups is None:
         return np.arange(present.sum())
     ids = _array(groups, "groups")
     if ids.shape != present.shape:
-        raise ValueError(f"groups has shape {ids.shape}: give one id for each of the {len(present)} rows of p")
+        raise ValueError(f"groups has shape {ids.shape}. Give one id for each of the {len(present)} rows of p.")
     missing = np.isin(ids.astype(str), ["", "None", "nan", "NaT", "<NA>"])
     if missing.any():
-        raise ValueError(f"row {missing.argmax()} has no id in `groups`: give it one, such as a new number")
+        raise ValueError(f"row {missing.argmax()} has no id in `groups`. Give the row an id, such as an unused number.")
     if ids.dtype == object:  # values of mixed types cannot be sorted, but their text can
         ids = ids.astype(str)
     return _renumbered(ids[present])
 
 
 def _renumbered(ids: np.ndarray) -> np.ndarray:
-    """0, 1, 2 and so on, in place of the distinct ids."""
+    """Replace the distinct ids by 0, 1, 2 and so on."""
     return np.unique(ids, return_inverse=True)[1]
 
 
 def _checked_forecasts(calibrator: MLP | Calibrator, p: Any, prev: Any) -> np.ndarray:
-    """The calibrator's forecasts, after checking that p and prev suit it. Missing rows stay NaN."""
+    """Return the calibrator's forecasts, after checking that p and prev match what it was fitted on.
+
+    Missing rows stay NaN.
+    """
     if not calibrator._weights:
-        raise ValueError("this calibrator is not fitted: call fit() or load() first")
+        raise ValueError("this calibrator is not fitted. Call fit() or load() first.")
     if calibrator.uses_prev and prev is None:
-        raise ValueError("this calibrator was fitted with prev: pass it")
+        raise ValueError("this calibrator was fitted with prev, but none was given. Pass the previous message as prev.")
     if not calibrator.uses_prev and prev is not None:
-        raise ValueError("this calibrator was fitted without prev: use `lambda p, prev: calibrator.predict(p)`")
+        raise ValueError(
+            "this calibrator was fitted without prev, but prev was given. "
+            "Leave prev out, as in `lambda p, prev: calibrator.predict(p)`."
+        )
     reports, prev, present = _reports(p, prev)
     d = _count_actions(calibrator)
     if reports.shape[1] != d:
-        raise ValueError(f"p has {reports.shape[1]} actions: this calibrator was fitted on {d}")
+        raise ValueError(f"p has {reports.shape[1]} actions, but this calibrator was fitted on {d}. Give {d} columns.")
 
     forecasts = np.full((len(present), d), np.nan)
     rows = np.flatnonzero(present)
@@ -903,10 +944,10 @@ def _take(prev: np.ndarray | None, rows: np.ndarray | slice) -> np.ndarray | Non
 
 
 def _listed(actions: Sequence[str] | None) -> list[str] | None:
-    """The names as plain Python values, which JSON can hold. A classifier's classes_ are NumPy's."""
+    """Return the names as plain Python values, because JSON cannot hold the NumPy values in a classifier's classes_."""
     if actions is None:
         return None
     names = np.asarray(actions).tolist()
     if len(set(names)) < len(names):
-        raise ValueError(f"the actions {names!r:.60} repeat a name: give each column its own")
+        raise ValueError(f"the actions {names!r:.60} repeat a name. Give each column a different name.")
     return names

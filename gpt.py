@@ -1,17 +1,20 @@
-"""The paper's GPT and the loop that fits it (§5.1, App. E.2). It knows no task.
+"""The paper's GPT and the loop that trains it (§5.1, App. E.2). Nothing here depends on a particular task.
 
-The GPT reads a sequence of tokens, and predicts the action that comes after the last one.
+The GPT reads a sequence of tokens, and predicts the action that comes after the last token.
 
     tokens  (B, T) integers: a batch of B sequences of T tokens
-    x       (B, T, width) the tokens' states
-    H, d    the attention heads, and the width of each: H d = width
+    x       (B, T, width): the tokens' hidden states
+    H, d    the number of attention heads, and the width of each head: H d = width
     logits  (B, actions)
     place   the position embeddings
     rate    the learning rate
 
-It is the textbook decoder: learned positions, LayerNorm before each layer, causal attention, GELU. It has no dropout,
-and its blocks' linear layers have no bias terms. What we added follows it: distances, the grid network and Muon.
-The checks of the arguments come last. Copy the file whole: it needs torch alone.
+The model is the textbook decoder, with learned positions, LayerNorm before each layer, causal attention and GELU.
+It has no dropout, and its blocks' linear layers have no bias terms.
+
+"Ours" marks what we added to the paper. These additions follow the training loop: a faster last block, a window over
+the preceding tokens, a check for divergence, attention by distance, the grid network and the Muon optimiser.
+The argument checks come last. You can copy this file into another project, because it needs only torch.
 """
 
 from __future__ import annotations
@@ -29,24 +32,24 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Config:
-    vocabulary: int  # distinct tokens
+    vocabulary: int  # the number of distinct tokens
     length: int  # the longest sequence
     actions: int
     width: int = 32
     layers: int = 4
     heads: int = 4
-    grid: int = 0  # ours, for GridNet alone: the side of its square
-    message_floor: float = 0.02  # ours, for GridNet alone
+    grid: int = 0  # ours, only for GridNet: the side of its square of cells
+    message_floor: float = 0.02  # ours, only for GridNet: this is added to a message before taking its logarithm
     expansion: int = 4  # a block's MLP is this many times as wide as x
     embedding_scale: float = 0.3  # the standard deviation of the embeddings at the start
-    distances: bool = False  # ours: see _DistanceScores
+    distances: bool = False  # ours: attention also learns a score for each distance. See _DistanceScores.
     window: int = 0  # ours: each token is embedded together with this many tokens before it. See _Window.
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-    """softmax(q kᵀ / √d + bias) v, for q of shape (B, H, Q, d), and k and v of shape (B, H, T, d).
+    """Return softmax(q kᵀ / √d + bias) v, for q of shape (B, H, Q, d), and k and v of shape (B, H, T, d).
 
-    In the GPT, `bias` is the causal mask, plus learned scores if config.distances. It is not §4's bias.
+    In the GPT, `bias` is the causal mask, plus learned scores if config.distances is set. It is unrelated to §4's bias.
     """
     q, k, v, bias = _checked_attention_inputs(q, k, v, bias)
     scores = q / math.sqrt(q.shape[-1]) @ k.mT  # (B, H, Q, T): how well each query matches each key
@@ -65,7 +68,7 @@ def _merge_heads(x: Tensor) -> Tensor:
 
 
 class _CausalMask(nn.Module):
-    """(length, length): −∞ where a key follows its query, and 0 elsewhere."""
+    """The causal mask (length, length) is −∞ where a key comes after its query, and 0 elsewhere."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -76,7 +79,7 @@ class _CausalMask(nn.Module):
 
 
 class _CausalBlock(nn.Module):
-    """Attention to the tokens so far, then an MLP. Each adds its result to x."""
+    """A block applies attention to the tokens so far, and then an MLP. Each of the two adds its result to x."""
 
     def __init__(self, config: Config, mask: _CausalMask) -> None:
         super().__init__()
@@ -133,11 +136,11 @@ class CausalGPT(nn.Module):
             x = x + self.window(tokens)
         for block in self.blocks:
             x = block(x)
-        x = self.last(x)  # (B, width): the last block returns the last token's state, because no other is read
+        x = self.last(x)  # (B, width): the last block returns only the last token's state, which is all we need
         return self.head(self.norm(x))  # (B, actions)
 
     def forecast(self, inputs: Any) -> Tensor:
-        """The probabilities (n, actions) for any number of sequences of tokens (n, T), as an array or a tensor."""
+        """Return the probabilities (n, actions) for any number of sequences (n, T), given as an array or a tensor."""
         tokens = _checked_tokens(self.config, inputs)
         forecasts = torch.empty(len(tokens), self.config.actions)
         return _forecast_into(forecasts, self, [tokens])
@@ -145,30 +148,32 @@ class CausalGPT(nn.Module):
 
 @dataclass(frozen=True)
 class Plan:
-    """How to train: `steps` updates, each on `batch` examples."""
+    """A plan says how to train: take `steps` updates, each on `batch` examples."""
 
     steps: int
     batch: int
     rate: float  # the peak learning rate
     optimizer: str = "muon"  # "adamw" is the paper's. Muon is ours, and needs far fewer steps.
-    seed: int = 0  # of the examples' order, and in fit() of the first weights
-    warm_up: int = 0  # AdamW: the steps in which the rate rises to its peak
-    final_rate: float = 0.0  # AdamW: the rate at the end
-    max_gradient: float = 0.0  # a longer gradient is clipped to this norm. 0 clips none.
-    weight_decay: float = 0.0  # of the matrices and embeddings
-    position_rate: float = 1.0  # ours: the position embeddings learn at this many times the rate
+    seed: int = 0  # the random seed for the order of the examples, and in fit() also for the initial weights
+    warm_up: int = 0  # for "adamw": the number of steps in which the learning rate rises to its peak
+    final_rate: float = 0.0  # for "adamw": the learning rate at the end
+    max_gradient: float = 0.0  # the gradient's norm is clipped to this value. 0 turns clipping off.
+    weight_decay: float = 0.0  # this applies to the matrices and embeddings
+    position_rate: float = 1.0  # ours: the learning rate of the position embeddings is multiplied by this
 
     def __post_init__(self) -> None:
         if not 0 < self.rate <= 1:
-            raise ValueError(f"the rate {self.rate:g} is out of range: use a learning rate from 0 to 1, such as 3e-4")
+            raise ValueError(
+                f"the learning rate {self.rate:g} is out of range. Use a rate above 0 and at most 1, such as 3e-4."
+            )
 
     def schedule(self, step: int) -> float:
-        """The learning rate at this step, as a share of the peak."""
+        """Return the learning rate at this step, as a fraction of the peak."""
         return _cosine(self, step) if self.optimizer == "adamw" else _trapezoid(self, step)
 
 
 def _cosine(plan: Plan, step: int) -> float:
-    """App. E.2: a linear warm-up, then half a cosine down to the final rate."""
+    """Follow App. E.2's schedule: a linear warm-up, then half a cosine down to the final learning rate."""
     if step < plan.warm_up:
         return (step + 1) / plan.warm_up
     final = min(plan.final_rate / plan.rate, 1)
@@ -177,9 +182,9 @@ def _cosine(plan: Plan, step: int) -> float:
 
 
 def fit(config: Config, tokens: Any, labels: Any, plan: Plan) -> CausalGPT:
-    """A fresh GPT, trained to predict labels (n,) from tokens (n, T). Arrays and tensors are both accepted."""
+    """Return a new GPT, trained to predict labels (n,) from tokens (n, T). Both may be arrays or tensors."""
     tokens, labels = _checked(config, tokens, labels)
-    with torch.random.fork_rng(devices=[]):  # the caller's random state comes back afterwards
+    with torch.random.fork_rng(devices=[]):  # this restores the caller's random state afterwards
         torch.default_generator.manual_seed(plan.seed)
         model = CausalGPT(config).to(tokens.device)
     trainer = Trainer(model, Examples((tokens,), labels, weight=torch.ones(len(labels))), plan)
@@ -189,7 +194,7 @@ def fit(config: Config, tokens: Any, labels: Any, plan: Plan) -> CausalGPT:
 
 
 class Examples(NamedTuple):
-    """n sequences, each with what the model should forecast."""
+    """The training data: n sequences, each with the target that the model should forecast."""
 
     inputs: tuple[Tensor, ...]  # the arguments of the model's forward()
     target: Tensor  # (n,) actions, or (n, actions) distributions
@@ -197,18 +202,18 @@ class Examples(NamedTuple):
 
 
 class Trainer:
-    """The training loop, a step at a time: `while trainer.done < plan.steps: trainer.step()`."""
+    """A trainer runs the training loop one step at a time: `while trainer.done < plan.steps: trainer.step()`."""
 
     def __init__(self, model: Any, examples: Examples, plan: Plan) -> None:
         self.model = getattr(model, "module", model)  # the network itself, if DistributedDataParallel wraps it
         self.plan = plan
         self.done = 0
-        self._forward = model  # with that wrapper
+        self._forward = model  # the network with its wrapper, if it has one
         device = self.model.place.device
         self._examples = _checked_examples(examples, device)
         self._batches = _batches(len(examples.target), plan).to(device)
         self._optimizers = _optimizers(self.model, plan)
-        self._matrices = [p for p in self.model.parameters() if p.ndim > 1]  # the embeddings too
+        self._matrices = [p for p in self.model.parameters() if p.ndim > 1]  # these include the embeddings
         self._watch = _DivergenceWatch(self.model, self._examples, plan)
 
         self._slice_weight = 1.0
@@ -217,19 +222,19 @@ class Trainer:
             self._slice_weight = self._batches.shape[1] * dist.get_world_size() / plan.batch  # slices may be unequal
 
     def step(self) -> Tensor:
-        """One update. It returns the loss on the device, since reading it would make the host wait for a GPU."""
+        """Take one update. The returned loss stays on the device, because reading it makes the CPU wait for a GPU."""
         rows = self._batches[self.done]
         inputs, target, weight = _take(self._examples, rows)
         with _mixed_precision(rows.device):
             logits = self._forward(*inputs)  # (B, actions)
         losses = _cross_entropy(logits, target)  # (B,)
-        loss = (weight * losses).mean() * self._slice_weight  # which is 1 in a single process
+        loss = (weight * losses).mean() * self._slice_weight  # _slice_weight is 1 in a single process
 
         self.model.zero_grad()
         loss.backward()
         self._update()
         self.done += 1
-        self._watch.after_step(self.done, loss.detach())  # ours: it raises an error if training has diverged
+        self._watch.after_step(self.done, loss.detach())  # ours: this raises an error if training has diverged
         return loss.detach()
 
     def _update(self) -> None:
@@ -246,27 +251,29 @@ class Trainer:
                 group["lr"] = rate * group.get("factor", 1)  # the factor is plan.position_rate
             optimizer.step()
 
-    # Ours: checkpoints. A restored trainer goes on exactly as the first one would have.
+    # Ours: checkpoints. A restored trainer continues exactly as the original trainer would have.
 
     def state(self) -> dict[str, Tensor]:
-        """A copy of all that restore() needs, as named tensors on the CPU."""
+        """Return a copy of everything that restore() needs, as named tensors on the CPU."""
         state = {"done": torch.tensor(self.done)}
         state |= {f"model/{name}": value for name, value in self.model.state_dict().items()}
         for i, optimizer in enumerate(self._optimizers):
-            for parameter, entries in optimizer.state_dict()["state"].items():  # a parameter is its position
+            for parameter, entries in optimizer.state_dict()["state"].items():  # `parameter` is an index
                 state |= {f"{i}/{parameter}/{name}": value for name, value in entries.items()}
         return {name: value.to("cpu", copy=True) for name, value in state.items()}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         def under(prefix: str) -> dict[str, Tensor]:
-            """Copies, since an optimiser would go on writing into the tensors that it is given."""
+            """Copy the entries with this prefix. An optimiser would overwrite the originals if it were given them."""
             names = [name for name in state if name.startswith(prefix)]
             return {name.removeprefix(prefix): state[name].clone() for name in names}
 
         done = int(state["done"])
         optimizers = {name.partition("/")[0] for name in state} - {"done", "model"}
         if done > self.plan.steps or len(optimizers) not in (0, len(self._optimizers)):
-            raise ValueError(f"this state, of step {done}, does not fit {self.plan}: give the plan that it was made by")
+            raise ValueError(
+                f"this state from step {done} does not fit {self.plan}. Use the plan that the state was saved with."
+            )
         self.done = done
         self.model.load_state_dict(under("model/"))
         for i, optimizer in enumerate(self._optimizers):
@@ -281,22 +288,24 @@ def _take(examples: Examples, rows: Tensor) -> Examples:
 
 
 def _cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
-    """Each forecast's loss, for logits of shape (..., actions)."""
+    """Return each forecast's loss, for logits of shape (..., actions)."""
     shape = logits.shape[:-1]
     logits = logits.float().flatten(0, -2)  # (forecasts, actions)
     return F.cross_entropy(logits, target.flatten(0, len(shape) - 1), reduction="none").view(shape)
 
 
 def _mixed_precision(device: torch.device) -> torch.autocast:
-    """bfloat16 on a GPU that has it. Elsewhere this changes nothing."""
+    """Compute in bfloat16 on a GPU that supports it. On other devices, this changes nothing."""
     has_it = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.autocast("cuda" if has_it else "cpu", torch.bfloat16, enabled=has_it)
 
 
 def _batches(n: int, plan: Plan) -> Tensor:
-    """(steps, batch): the rows of each step. Every pass over the n examples has a new random order."""
+    """Return the rows for each step, as (steps, batch). Every pass over the n examples has a new random order."""
     if min(n, plan.steps, plan.batch) < 1:
-        raise ValueError(f"{plan} on {n} examples trains nothing: make the steps, batch and examples positive")
+        raise ValueError(
+            f"{plan} on {n} examples trains nothing. Make the steps, the batch and the number of examples positive."
+        )
     generator = torch.Generator().manual_seed(plan.seed)
     needed = plan.steps * plan.batch
     passes = [torch.randperm(n, generator=generator).int() for _ in range(math.ceil(needed / n))]
@@ -307,9 +316,10 @@ def _optimizers(model: CausalGPT, plan: Plan) -> list[torch.optim.Optimizer]:
     if plan.optimizer == "adamw":  # App. E.2. Trainer.step applies the weight decay.
         return [_adamw(model, plan, without=[], weight_decay=0)]
     if plan.optimizer == "muon":  # ours
-        matrices = _muon_matrices(model)  # AdamW trains the rest, and decays them by 0.01 besides plan.weight_decay
+        # AdamW trains the other parameters, with a weight decay of 0.01 on top of plan.weight_decay.
+        matrices = _muon_matrices(model)
         return [_adamw(model, plan, without=matrices, weight_decay=0.01), Muon(matrices)]
-    raise ValueError(f"optimizer {plan.optimizer!r} is unknown: use 'adamw' or 'muon'")
+    raise ValueError(f"optimizer {plan.optimizer!r} is unknown. Use 'adamw' or 'muon'.")
 
 
 def _adamw(model: CausalGPT, plan: Plan, without: list[Tensor], weight_decay: float) -> torch.optim.AdamW:
@@ -318,7 +328,7 @@ def _adamw(model: CausalGPT, plan: Plan, without: list[Tensor], weight_decay: fl
         {"params": [model.place], "factor": plan.position_rate},
         {"params": [p for p in model.parameters() if p not in apart]},
     ]
-    can_fuse = model.place.device.type in ("cpu", "cuda")  # one call for all parameters, not one for each
+    can_fuse = model.place.device.type in ("cpu", "cuda")  # a fused step updates all parameters in one call
     return torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=weight_decay, fused=can_fuse)
 
 
@@ -337,7 +347,7 @@ def _forecast_into(forecasts: Tensor, model: Any, inputs: list[Tensor]) -> Tenso
 
 
 class _LastBlock(_CausalBlock):
-    """The same result as _CausalBlock(x)[:, -1], for a small part of the work.
+    """This block gives the same result as _CausalBlock(x)[:, -1], with a small part of the work.
 
     With one query, we need not compute a key and a value for every token. A score is q · (W_k h) = (q W_k) · h, so we
     apply W_k to the query instead. In the same way, we apply W_v after the weighted sum of the states, not before it.
@@ -358,9 +368,9 @@ class _LastBlock(_CausalBlock):
 
 
 class _Window(nn.Module):
-    """A linear layer that reads the one-hot codes of the tokens before each token: a short causal convolution.
+    """This short causal convolution reads the one-hot codes of the tokens just before each token.
 
-    A textbook GPT spends its first block on gathering each token's neighbours. With a window, it can do without it.
+    A textbook GPT spends its first block on gathering each token's neighbours. A window makes that block unnecessary.
     """
 
     def __init__(self, config: Config) -> None:
@@ -386,7 +396,11 @@ class _Diverged(ValueError):
 
 
 class _DivergenceWatch:
-    """A short run may learn nothing. But a run has diverged if its loss gets one nat worse than knowing nothing."""
+    """This watch raises _Diverged if training diverges. A short run that merely learns nothing is not an error.
+
+    A run has diverged if a parameter is not finite, or if the loss is more than one nat above both the untrained
+    network's loss and the uniform forecast's loss.
+    """
 
     def __init__(self, model: Any, examples: Examples, plan: Plan) -> None:
         self.model = model
@@ -399,14 +413,14 @@ class _DivergenceWatch:
 
     def after_step(self, done: int, loss: Tensor) -> None:
         self.recent_loss = self.recent_loss.lerp((loss / self.mean_weight).float(), 1 / 50)
-        if done % 50 == 0 or done == self.plan.steps:  # only now and then, because reading a number makes a GPU wait
+        if done % 50 == 0 or done == self.plan.steps:  # we check rarely, because reading the loss waits for a GPU
             self.check(self.recent_loss)
         if done == self.plan.steps:  # the last updates may have ruined the network too
             self.check(self.sample_loss())
 
     @torch.no_grad()
     def sample_loss(self) -> Tensor:
-        """The mean loss on a few hundred examples, or that of the uniform forecast if that is higher."""
+        """Return the mean loss on up to 256 examples, or the uniform forecast's loss if that is higher."""
         inputs, target, weight = self.sample
         logits = self.model(*inputs)
         loss = (weight * _cross_entropy(logits, target)).sum() / weight.sum().clamp(min=1e-12)
@@ -423,7 +437,7 @@ class _DivergenceWatch:
 
 
 class _DistanceScores(_CausalMask):
-    """(H, length, length): the causal mask, plus a learned score for each head and each distance from query to key.
+    """This mask (H, length, length) adds a learned score for each head and each distance from query to key.
 
     T5 does the same. A head can then attend to "the token six places back" without learning that for each position.
     """
@@ -436,27 +450,30 @@ class _DistanceScores(_CausalMask):
 
     def forward(self) -> Tensor:
         scores = self.score.index_select(1, self.distance.flatten()).unflatten(1, self.distance.shape)
-        return self.mask + 4 * scores  # under AdamW, the factor acts as four times the learning rate
+        return self.mask + 4 * scores  # under AdamW, the factor of 4 acts like a learning rate four times as high
 
 
 # Ours: the grid network
 #
-# It is no GPT. Its tokens are the cells of a square, which see each other in all directions, and one pass
-# over them serves Q forecasts. That makes it several times as fast. docs/speed.md describes it.
+# The grid network is not a GPT. Its tokens are the cells of a square, which attend to each other in all directions.
+# One pass over the cells gives Q forecasts, so the network is several times as fast as the GPT. See docs/speed.md.
 #
 #     at       (B, Q) the cells at which a forecast is wanted
 #     message  (B, Q, actions) the distribution that was received for each forecast
 #
-# Trainer trains it too. The target and the weight of its Examples then have the shape (n, Q).
+# Trainer also trains this network. The target and the weight of the Examples then have the shape (n, Q).
 
 
 class _OffsetScores(nn.Module):
-    """(H, T, T): a learned attention score for each (row, column) offset. Each head starts on one neighbour."""
+    """This module learns an attention score for each (row, column) offset between cells, and returns (H, T, T).
+
+    At the start of training, each head favours one of a cell's four neighbours.
+    """
 
     def __init__(self, side: int, heads: int) -> None:
         super().__init__()
         span = 2 * side - 1  # offsets along one axis
-        centre = span**2 // 2  # the number of the offset (0, 0)
+        centre = span**2 // 2  # the index of the offset (0, 0)
         position = (torch.arange(side)[:, None] * span + torch.arange(side)).flatten()  # (T,)
         self.offset = nn.Buffer(centre + position - position[:, None], persistent=False)  # (T, T)
         neighbours = centre + torch.tensor([span, 1, -span, -1])  # below, right, above, left
@@ -467,9 +484,9 @@ class _OffsetScores(nn.Module):
 
 
 class _OffsetBlock(nn.Module):
-    """Attention whose scores depend on the offset alone, then an MLP.
+    """This block applies attention whose scores depend only on the offset between cells, and then an MLP.
 
-    One (T, T) matrix a head serves the whole batch. That saves thousands of tiny products and softmaxes,
+    Each head therefore uses one (T, T) matrix for the whole batch. That saves thousands of tiny products and softmaxes,
     on which a CPU is slow.
     """
 
@@ -492,7 +509,7 @@ class _OffsetBlock(nn.Module):
 
 
 class _ReadingBlock(nn.Module):
-    """The states x of the cells `at` attend to all cells, by content and by offset. Then an MLP."""
+    """In this block, the states x of the cells `at` attend to all cells, by content and by offset. An MLP follows."""
 
     def __init__(self, config: Config, heads: int) -> None:
         super().__init__()
@@ -517,10 +534,10 @@ class _ReadingBlock(nn.Module):
 
 
 class GridNet(nn.Module):
-    """Our fast network for a square of cells. It receives the message m as numbers: m and log(m + message_floor).
+    """Our fast network for a square of cells reads the message m as numbers: m and log(m + message_floor).
 
-    With a tiny floor it learns to hear differences far below any digit that the paper's agents send, and the
-    slightest bias upsets it.
+    With a tiny message_floor, the network learns to use differences far smaller than the last digit that the paper's
+    agents send, and then even a slight bias upsets its forecasts.
     """
 
     def __init__(self, config: Config) -> None:
@@ -538,7 +555,7 @@ class GridNet(nn.Module):
         nn.init.zeros_(self.head.weight)  # so an untrained network repeats its partner
 
     def forward(self, tokens: Tensor, at: Tensor, message: Tensor | None = None) -> Tensor:
-        """Logits of shape (B, Q, actions)."""
+        """Return logits of shape (B, Q, actions)."""
         side = self.config.grid
         at = at.long()
         image = F.one_hot(tokens.long(), self.config.vocabulary).float()  # (B, T, vocabulary)
@@ -555,7 +572,7 @@ class GridNet(nn.Module):
         return self.head(self.last(x, cells, at)) + self.trust * log_message
 
     def forecast(self, *inputs: Any) -> Tensor:
-        """forecast(tokens, at, message): the probabilities (n, Q, actions) for any number of sequences."""
+        """Return the probabilities (n, Q, actions) for any number of sequences, given (tokens, at, message)."""
         tensors = _checked_grid_inputs(self.config, inputs)
         at = tensors[1]  # (n, Q)
         return _forecast_into(torch.empty(*at.shape, self.config.actions), self, tensors)
@@ -565,16 +582,19 @@ class GridNet(nn.Module):
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum, with each matrix's update made nearly orthogonal (Jordan et al., 2024).
+    """Muon is Nesterov momentum, with each matrix's update made nearly orthogonal (Jordan et al., 2024).
 
-    Matrices of one shape are updated as one stack: they are so small that the time goes into calls, not sums.
+    We update matrices of the same shape as one stack. They are so small that calling torch costs more time than the
+    arithmetic does.
     """
 
     def __init__(self, matrices: Iterable[Tensor]) -> None:
         matrices = list(matrices)
         shapes = sorted({matrix.shape for matrix in matrices})
         if any(len(shape) != 2 for shape in shapes):
-            raise ValueError(f"Muon got the shapes {[tuple(shape) for shape in shapes]}: give it matrices alone")
+            raise ValueError(
+                f"Muon got parameters of the shapes {[tuple(shape) for shape in shapes]}. Give it matrices alone."
+            )
         groups = [{"params": [matrix for matrix in matrices if matrix.shape == shape]} for shape in shapes]
         super().__init__(groups, {"lr": 0.02})
 
@@ -590,7 +610,7 @@ class Muon(torch.optim.Optimizer):
             updates = _orthogonalised(gradient.lerp(momentum, 0.85))  # Nesterov's look ahead
             rate = group["lr"] * max(1, rows / columns) ** 0.5
             for matrix, update in zip(matrices, updates, strict=True):
-                if matrix.grad is not None:  # a frozen matrix has none
+                if matrix.grad is not None:  # a frozen matrix has no gradient
                     matrix.sub_(update, alpha=rate)
 
 
@@ -607,7 +627,7 @@ def _orthogonalised(stack: Tensor) -> Tensor:
 
 
 def _trapezoid(plan: Plan, step: int) -> float:
-    """Muon's schedule: a warm-up over 3% of the steps, a plateau, and a line down to 0 over the last 80%."""
+    """Follow Muon's schedule: warm up over 3% of the steps, hold, and fall linearly to 0 over the last 80%."""
     rising = (step + 1) / (0.03 * plan.steps)
     falling = (1 - step / plan.steps) / 0.8
     return min(rising, 1, falling)
@@ -619,7 +639,7 @@ def _muon_matrices(model: CausalGPT | GridNet) -> list[Tensor]:
     return [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
 
 
-# Helpers: each takes an argument in its one form, or says what to give instead
+# Helpers. Each one checks an argument, and raises an error that says what to give instead.
 
 
 def _check_gpt_config(config: Config) -> None:
@@ -627,42 +647,56 @@ def _check_gpt_config(config: Config) -> None:
     if config.window < 0:
         raise ValueError(f"window={config.window} is negative. Use 0 for no window, or a number of tokens.")
     if config.grid:
-        raise ValueError(f"grid={config.grid} is for a GridNet, which Trainer trains: for a GPT, leave it out")
+        raise ValueError(
+            f"grid={config.grid} is for a GridNet. Leave it out for a GPT, or train a GridNet with Trainer."
+        )
 
 
 def _check_grid_config(config: Config) -> None:
     _check_sizes(config)
     if config.length != config.grid**2:
-        raise ValueError(f"grid={config.grid} does not have length={config.length} cells: give the square's side")
+        raise ValueError(
+            f"a square with grid={config.grid} does not have length={config.length} cells. "
+            "To make them agree, give the square's side as grid and its number of cells as length."
+        )
 
 
 def _check_sizes(config: Config) -> None:
     if min(config.layers, config.heads) < 1:
-        raise ValueError(f"{config.layers} layers and {config.heads} heads are no network: use 1 or more of each")
+        raise ValueError(
+            f"a network cannot have {config.layers} layers and {config.heads} heads. Use 1 or more of each."
+        )
     if config.width % config.heads:
-        raise ValueError(f"width {config.width} cannot be split among {config.heads} heads: use a multiple")
+        raise ValueError(
+            f"width {config.width} cannot be split among {config.heads} heads. Use a multiple of {config.heads}."
+        )
 
 
 def _checked(config: Config, tokens: Any, labels: Any) -> tuple[Tensor, Tensor]:
     tokens = _checked_tokens(config, tokens)
     labels = _tensor(labels).to(tokens.device)
     if labels.shape != tokens.shape[:1] or not len(labels):
-        raise ValueError(f"tokens {tuple(tokens.shape)} and labels {tuple(labels.shape)}: give shapes (n, T) and (n,)")
+        raise ValueError(
+            f"the tokens have shape {tuple(tokens.shape)}, and the labels have shape {tuple(labels.shape)}. "
+            "Each sequence needs one label, so give shapes (n, T) and (n,), with n at least 1."
+        )
     _check_range("labels", labels, config.actions)
     return tokens, labels.long()
 
 
 def _checked_examples(examples: Examples, device: torch.device) -> Examples:
-    """The examples as tensors on the device."""
+    """Return the examples as tensors on the device."""
     *inputs, target, weight = (_tensor(x).to(device) for x in (*examples.inputs, examples.target, examples.weight))
     shapes = [tuple(x.shape) for x in (*inputs, target, weight)]
     if len({shape[:1] for shape in shapes}) > 1 or not weight.ndim:
-        raise ValueError(f"the inputs, the target and the weight have the shapes {shapes}. Give n of each.")
+        raise ValueError(
+            f"the inputs, the target and the weight have the shapes {shapes}. For n examples, give n of each."
+        )
     forecasts = target.shape[:-1] if target.is_floating_point() else target.shape
     if weight.shape != forecasts:
         raise ValueError(
             f"the weights have shape {shapes[-1]}, and the target has shape {shapes[-2]}. Give the target as integers "
-            "or as distributions, and give the weights as one for each forecast."
+            "or as distributions, and give the weights as numbers, one for each forecast."
         )
     return Examples(tuple(inputs), target if target.is_floating_point() else target.long(), weight)
 
@@ -681,19 +715,23 @@ def _checked_attention_inputs(*inputs: Any) -> list[Tensor]:
 def _checked_tokens(config: Config, tokens: Any) -> Tensor:
     tokens = _tensor(tokens)
     if tokens.ndim != 2 or not tokens.shape[1]:
-        raise ValueError(f"the tokens have shape {tuple(tokens.shape)}: give tokens (n, T)")
+        raise ValueError(f"the tokens have shape {tuple(tokens.shape)}. For n sequences, give tokens of shape (n, T).")
     if tokens.shape[1] > config.length:
-        raise ValueError(f"sequences of {tokens.shape[1]} tokens are too long: raise the length of {config.length}")
+        raise ValueError(
+            f"sequences of {tokens.shape[1]} tokens are too long. Raise Config.length, which is {config.length}."
+        )
     _check_range("tokens", tokens, config.vocabulary)
     return tokens
 
 
 def _checked_grid_inputs(config: Config, inputs: tuple[Any, ...]) -> list[Tensor]:
-    """The tokens, `at` and any message, as tensors."""
+    """Return the tokens, `at` and the message, if there is one, as tensors."""
     tensors = [_tensor(x) for x in inputs]
     if len(tensors) not in (2, 3) or len({x.shape[:1] for x in tensors}) > 1:
         shapes = [tuple(x.shape) for x in tensors]
-        raise ValueError(f"the inputs have shapes {shapes}: give tokens, at and a message, and n of each")
+        raise ValueError(
+            f"the inputs have the shapes {shapes}. Give the tokens, `at` and any message, with n rows in each."
+        )
     tokens, at, *message = tensors
     _checked_tokens(config, tokens)
     _check_range("positions", at, config.length)
@@ -705,7 +743,7 @@ def _checked_grid_inputs(config: Config, inputs: tuple[Any, ...]) -> list[Tensor
             f"Give tokens (n, {config.length}), at (n, Q), and a message (n, Q, {config.actions})."
         )
     if message and (message[0] > 1.1).any():
-        raise ValueError(f"the message holds {message[0].max():g}: give probabilities that sum to 1")
+        raise ValueError(f"the message holds {message[0].max():g}. Give probabilities that sum to 1.")
     return [tokens, at, *(x.float() for x in message)]
 
 
@@ -715,11 +753,11 @@ def _check_range(name: str, values: Tensor, count: int) -> None:
     low = values.min().item()
     high = values.max().item()
     if low < 0 or high >= count or (values.is_floating_point() and (values % 1).any()):
-        raise ValueError(f"the {name} run from {low} to {high}: use whole numbers from 0 to {count - 1}")
+        raise ValueError(f"the {name} run from {low} to {high}. Use whole numbers from 0 to {count - 1}.")
 
 
 def _tensor(x: Any) -> Tensor:
-    """A tensor stays as it is. Arrays and lists become tensors, with the precision that the networks compute in."""
+    """Convert an array or a list to a tensor, with any floats as float32. Return a tensor unchanged."""
     if isinstance(x, Tensor):
         return x
     if hasattr(x, "iloc"):  # torch would read a pandas Series by its index, and not in its order
@@ -729,7 +767,7 @@ def _tensor(x: Any) -> Tensor:
     try:
         tensor = torch.as_tensor(x)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"this {type(x).__name__} is no array of numbers ({error}). Give numbers.") from None
+        raise ValueError(f"this {type(x).__name__} is not an array of numbers ({error}). Give numbers.") from None
     if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch cannot compare these
         return tensor.long()
     return tensor.float() if tensor.is_floating_point() else tensor

@@ -1,11 +1,12 @@
-"""Mazes (§5, App. E.1): drawing them, dealing their cells to agents, and the text that a GPT reads. Needs NumPy alone.
+"""Mazes (§5, App. E.1): generating them, dividing their cells between agents, and writing the text that a GPT reads.
 
 The task is from Davidson et al. (arXiv:2511.02687). A walker goes from the top left to the bottom right.
+This module needs only NumPy. A heading with "Ours" marks what we added to the paper.
 
     walls     (mazes, size, size) booleans
     cell      an index into the grid, row by row
-    path      an induced path from corner to corner: one with no shortcut between its own cells
-    solution  a maze's only open path
+    path      an induced path from start to goal, which means that there is no shortcut between its own cells
+    solution  a maze's only open path. A path is open if it meets no wall.
     step      one move of a solution, and one example for the agents
     owner     (mazes, size, size): the agent who sees each cell. Everyone sees the start and the goal.
     view      (steps, size² + 1): each cell as an index into SYMBOLS, then the walker's cell
@@ -41,19 +42,21 @@ class Steps:
             object.__setattr__(self, name, _whole_numbers(getattr(self, name), f"steps.{name}"))
         shapes = [self.maze.shape, self.cell.shape, self.move.shape]
         if self.maze.ndim != 1 or len(set(shapes)) > 1:
-            raise ValueError(f"maze, cell and move have the shapes {shapes}. Give each one number for every step.")
+            raise ValueError(
+                f"maze, cell and move have the shapes {shapes}. Give each of them one number for every step."
+            )
 
 
 def generate(
     n: int, size: int = 6, wall_density: float = 0.3, rng: np.random.Generator | int | None = None
 ) -> np.ndarray:
-    """The walls of n mazes: independent draws that are solvable, then walled down to one solution."""
+    """Return the walls of n mazes. We draw random solvable mazes, then add walls until each has one solution."""
     if size not in SIZES:
-        raise ValueError(f"size {size} is not supported: use {SIZES[0]} to {SIZES[-1]}")
+        raise ValueError(f"size {size} is not supported. Use a size from {SIZES[0]} to {SIZES[-1]}.")
     if not 0 <= wall_density <= 0.5:
-        raise ValueError(f"wall density {wall_density} is out of range: use 0 to 0.5")
+        raise ValueError(f"wall density {wall_density} is out of range. Use a density from 0 to 0.5.")
     if n < 0:
-        raise ValueError(f"cannot generate {n} mazes: ask for 0 or more")
+        raise ValueError(f"the number of mazes, {n}, is negative. Ask for 0 or more.")
     rng = np.random.default_rng(rng)
     batches = [np.zeros((0, size * size), bool)]
     while sum(map(len, batches)) < n:
@@ -64,7 +67,7 @@ def generate(
 
 
 def solve(walls: np.ndarray) -> Steps:
-    """The steps of each maze's one solution."""
+    """Return the steps of each maze's solution."""
     walls = _checked_walls(walls)
     size = walls.shape[-1]
     cells = _paths(size).cells[_solutions(walls)]  # (mazes, longest), padded with -1
@@ -75,12 +78,12 @@ def solve(walls: np.ndarray) -> Steps:
 
 
 def deal(walls: np.ndarray, agents: int = 2, rng: np.random.Generator | int | None = None) -> np.ndarray:
-    """The owner of each cell, by a fair draw."""
+    """Return the owner of each cell, drawn uniformly at random from the agents."""
     return np.random.default_rng(rng).integers(agents, size=_checked_walls(walls).shape, dtype=np.int8)
 
 
 def views(walls: np.ndarray, owner: np.ndarray, steps: Steps, agents: int = 2) -> list[np.ndarray]:
-    """Each agent's view at every step."""
+    """Return each agent's view at every step."""
     walls = _checked_walls(walls)
     owner = _checked_owner(owner, walls, steps, agents)
     symbols = np.where(walls, np.int8(_WALL), np.int8(_OPEN))
@@ -95,10 +98,10 @@ def views(walls: np.ndarray, owner: np.ndarray, steps: Steps, agents: int = 2) -
 
 
 def serialise(view: np.ndarray, message: np.ndarray | None, digits: int = 4) -> np.ndarray:
-    """§5.1: each step as the characters that a GPT reads, given as indices into CHARACTERS: (steps, T).
+    """Write each step as the text that a GPT reads (§5.1). The result (steps, T) holds indices into CHARACTERS.
 
     First come the cells, with @ where the walker stands. Then come the decimals of the four received
-    probabilities, if there is a message, and =, after which the GPT predicts the move. With two digits:
+    probabilities, if there is a message. Last comes =, after which the GPT predicts the move. With digits=2:
 
         .@?        and the message 0.25, 0.70, 0.05, 0.00
         #?.        are the characters  .@?#?.?.*25700500=
@@ -107,7 +110,7 @@ def serialise(view: np.ndarray, message: np.ndarray | None, digits: int = 4) -> 
     view = _checked_view(view)
     cells = view[:, :-1].astype(np.int8)  # (steps, size²)
     walker = view[:, -1]
-    cells[:, 0] = _OPEN  # the start is an open cell once it is left
+    cells[:, 0] = _OPEN  # the start shows as an open cell once the walker has left it
     cells[np.arange(len(view)), walker] = _WALKER
     text = [cells]
     if message is not None:
@@ -120,13 +123,13 @@ def serialise(view: np.ndarray, message: np.ndarray | None, digits: int = 4) -> 
 
 
 def _digits(number: np.ndarray, count: int) -> np.ndarray:
-    """(n, count): each whole number's last decimal digits, the highest first."""
+    """Return the last `count` decimal digits of each whole number, most significant first, as (n, count)."""
     powers = 10 ** np.arange(count)[::-1]
     return (number.astype(int)[:, None] // powers % 10).astype(np.int8)
 
 
 def success(forecast: np.ndarray, steps: Steps) -> np.ndarray:
-    """§5.1: for each maze, whether every move on its solution was right. A forecast of NaN is wrong."""
+    """Return whether every move on each maze's solution was forecast correctly (§5.1). NaN counts as wrong."""
     forecast = _row_for_each_step(forecast, len(steps.move), "the forecast")
     wrong = (forecast.argmax(1) != steps.move) | np.isnan(forecast).any(1)
     return np.bincount(steps.maze, wrong) == 0
@@ -136,14 +139,14 @@ def success(forecast: np.ndarray, steps: Steps) -> np.ndarray:
 #
 #     while more than one path is open:
 #         pick an open path at random
-#         wall a random cell that other open paths use, and this one does not
+#     put a wall on a random cell that another open path uses and the picked path does not
 #
-# It runs on thousands of mazes at once. The empty grid has few paths (832 at size 6), so a maze's open
+# We apply the rule to thousands of mazes at once. The empty grid has few paths (832 at size 6), so a maze's open
 # paths fit in a short bit set: a row of 64-bit words, with one bit for each path.
 
 
 def _keep_one_solution(walls: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Drop the unsolvable mazes among walls (mazes, cells), and apply the rule to the others."""
+    """Drop the unsolvable mazes from walls (mazes, cells), and apply the rule above to the other mazes."""
     paths = _paths(math.isqrt(walls.shape[1]))
     open_paths = _open_paths(walls)
     solvable = open_paths.any(1)
@@ -170,7 +173,7 @@ class _Paths:
 
 @cache
 def _paths(size: int) -> _Paths:
-    """A depth-first search from the start. A path may not enter a cell beside one that it has left."""
+    """List all paths by depth-first search. A path may not enter a cell that is next to one of its earlier cells."""
     grid = [divmod(cell, size) for cell in range(size * size)]
     neighbours = [[i for i, (y, x) in enumerate(grid) if abs(y - row) + abs(x - column) == 1] for row, column in grid]
     found = []
@@ -193,7 +196,7 @@ def _paths(size: int) -> _Paths:
 
 
 def _open_paths(walls: np.ndarray) -> np.ndarray:
-    """(mazes, words): the bit set of the paths that meet no wall, for walls of shape (mazes, cells)."""
+    """Return the bit sets (mazes, words) of the paths that meet no wall, given walls of shape (mazes, cells)."""
     through = _paths(math.isqrt(walls.shape[1])).through
     open_paths = np.tile(through[0], (len(walls), 1))  # every path goes through the start
     for cell, is_wall in enumerate(walls.T):
@@ -202,7 +205,7 @@ def _open_paths(walls: np.ndarray) -> np.ndarray:
 
 
 def _cells_used(sets: np.ndarray, paths: _Paths) -> np.ndarray:
-    """(mazes, cells): whether some path of a maze's set uses the cell."""
+    """Return (mazes, cells) booleans that say whether any path in a maze's bit set uses the cell."""
     words = sets.T.copy()  # NumPy is several times faster along long rows
     return np.column_stack([np.bitwise_or.reduce(words & through[:, None]) > 0 for through in paths.through])
 
@@ -212,7 +215,7 @@ def _count(sets: np.ndarray) -> np.ndarray:
 
 
 def _nth(sets: np.ndarray, n: np.ndarray) -> np.ndarray:
-    """The n-th path of each bit set, counted from 0: first find its word, then its bit."""
+    """Return the n-th path of each bit set, counted from 0. We first find the path's word, and then its bit."""
     rows = np.arange(len(sets))
     counts = np.bitwise_count(sets).astype(int)
     before = counts.cumsum(1) - counts  # the paths in earlier words
@@ -223,7 +226,7 @@ def _nth(sets: np.ndarray, n: np.ndarray) -> np.ndarray:
 
 
 def _solutions(walls: np.ndarray) -> np.ndarray:
-    """The number of each maze's only open path."""
+    """Return the index of each maze's only open path."""
     solutions = np.zeros(len(walls), int)
     for first in range(0, len(walls), 4096):  # a batch at a time, so that the bit sets stay small
         batch = walls[first : first + 4096]
@@ -231,7 +234,7 @@ def _solutions(walls: np.ndarray) -> np.ndarray:
         count = _count(open_paths)
         if (count != 1).any():
             bad = (count != 1).argmax()
-            raise ValueError(f"maze {first + bad} has {count[bad]} solutions: it needs exactly one")
+            raise ValueError(f"maze {first + bad} has {count[bad]} solutions. Give mazes with exactly one solution.")
         solutions[first : first + 4096] = _nth(open_paths, np.zeros(len(batch), int))
     return solutions
 
@@ -240,10 +243,11 @@ def _solutions(walls: np.ndarray) -> np.ndarray:
 
 
 def walker_last(text: np.ndarray, view: np.ndarray) -> np.ndarray:
-    """serialise()'s text, with its cells written backwards and rotated so that @ is the last of them.
+    """Reorder serialise()'s text: write the cells backwards, and rotate them so that @ is the last cell.
 
-    The walker's neighbours then always stand in the same places, and a GPT learns in fewer steps. Backwards, because
-    a causal GPT's token sees only those before it, and a cell's way to the goal leads down and to the right.
+    The walker's neighbours are then always at the same positions, so a GPT learns in fewer steps. We write the cells
+    backwards because a token in a causal GPT sees only earlier tokens, while the way from a cell to the goal leads down
+    and to the right.
 
         .@?#?.?.*25700500=   becomes   .*.?.?#?@25700500=
     """
@@ -258,9 +262,12 @@ def walker_last(text: np.ndarray, view: np.ndarray) -> np.ndarray:
 
 
 def prior(size: int = 4, wall_density: float = 0.3) -> tuple[np.ndarray, np.ndarray]:
-    """Every maze that generate() can draw, and its exact probability. Here a set of cells is an integer's bits."""
+    """Return every maze that generate() can draw, and the exact probability of each.
+
+    Inside this function, a set of cells is an integer with one bit for each cell.
+    """
     if size not in (3, 4):
-        raise ValueError(f"mazes of size {size} are too many to list: use size 3 or 4")
+        raise ValueError(f"the mazes of size {size} cannot be listed. Use size 3 or 4.")
     cells = size * size
     bit = 1 << np.arange(cells)
     paths = (_paths(size).uses @ bit).tolist()
@@ -270,7 +277,8 @@ def prior(size: int = 4, wall_density: float = 0.3) -> tuple[np.ndarray, np.ndar
         chance[walls] = wall_density**count * (1 - wall_density) ** (cells - 2 - count)
 
     finished = []
-    for walls in chance:  # the rule only adds walls, so it passes chance on to patterns that are yet to come
+    # The generator's rule only adds walls, so probability only moves to patterns that come later in this loop.
+    for walls in chance:
         open_paths = [path for path in paths if not path & walls]
         if len(open_paths) == 1 and chance[walls] > 0:
             finished.append(walls)
@@ -284,17 +292,17 @@ def prior(size: int = 4, wall_density: float = 0.3) -> tuple[np.ndarray, np.ndar
 
 
 def grid_tokens(view: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The grid network's input: one sequence of cells serves a maze's steps, so it is read once, not ten times.
+    """Return the input of gpt.GridNet, which reads a maze's cells once for all of the maze's steps.
 
-    Returns the cells (sequences, size²), and the rows of `view` that each serves (sequences, 2 size),
-    padded with -1. The few solutions that are longer take a second sequence.
+    The first result holds the sequences of cells, (sequences, size²). The second holds the rows of `view` that belong
+    to each sequence, (sequences, 2 size), padded with -1. The few solutions with more steps take a second sequence.
     """
     view = _checked_view(view)
     cells = view[:, :-1]
     row = np.arange(len(view))
     slots = 2 * math.isqrt(view.shape[1])
     starts_maze = (view[:, -1] == 0) | np.r_[True, (cells[1:] != cells[:-1]).any(1)]
-    first_row = np.maximum.accumulate(row * starts_maze)  # of each row's maze
+    first_row = np.maximum.accumulate(row * starts_maze)  # the first row of each row's maze
     slot = (row - first_row) % slots
     starts_sequence = slot == 0
     rows = np.full((starts_sequence.sum(), slots), -1)
@@ -306,11 +314,11 @@ def grid_tokens(view: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class FileError(ValueError):
-    """The text of a maze file is at fault."""
+    """The text of a maze file is not valid."""
 
 
 def draw(view: np.ndarray) -> list[str]:
-    """The rows of one step's view, in SYMBOLS."""
+    """Return one step's view as rows of text, written in SYMBOLS."""
     view = _array(view, "the view")
     if view.ndim != 1:
         raise ValueError(f"the view has shape {view.shape}. Give the view of one step, such as view[0].")
@@ -320,7 +328,7 @@ def draw(view: np.ndarray) -> list[str]:
 
 
 def dumps(walls: np.ndarray) -> str:
-    """A maze file: on each line the cells row by row, `=`, and the solution in the letters d, r, u, l."""
+    """Return the text of a maze file. A line holds the cells row by row, `=`, and the solution in d, r, u and l."""
     walls = _checked_walls(walls)
     steps = solve(walls)
     solutions = np.split(steps.move, np.flatnonzero(np.diff(steps.maze)) + 1)
@@ -336,8 +344,9 @@ def _letters(moves: np.ndarray) -> str:
 
 
 def loads(text: str, size: int = 6) -> np.ndarray:
-    """The walls in a maze file: one maze a line as dumps() writes, or grids typed as rows. `=solution` is optional.
+    """Read the walls from the text of a maze file.
 
+    A maze may be on one line, as dumps() writes it, or typed as a grid of rows. `=solution` is optional.
     Spaces, letter case and a title above the first maze make no difference.
     """
     text = re.sub(r"\*(\s+)(=[^\r\n]*)", r"*\2\1", text)  # a solution may stand below its grid
@@ -355,12 +364,12 @@ def loads(text: str, size: int = 6) -> np.ndarray:
             mazes.append(_read_maze(rows, size))
             rows = []
     if not mazes:
-        raise FileError(f"no maze found: draw one with @ . # and *, as {size} rows or on one line")
+        raise FileError(f"the text holds no maze. Draw a maze with @ . # and *, as {size} rows or on one line.")
     return np.array(mazes)
 
 
 def _is_title(line: str, size: int) -> bool:
-    """Words, and not a maze in other symbols, which is refused like any bad maze."""
+    """Return whether the line is a title. A maze in the wrong symbols is not a title, so it still causes an error."""
     cells = line.partition("=")[0]
     has_maze_shape = len(cells) in (size, size * size) and len(set(cells)) <= 4
     is_mostly_symbols = 2 * sum(map(cells.count, SYMBOLS)) > len(cells)
@@ -373,37 +382,45 @@ def _read_maze(rows: list[tuple[int, str]], size: int) -> np.ndarray:
     for number, line in rows:
         row, _, stated = line.partition("=")
         if unknown := re.search(r"[^.#@*]", row):
-            raise FileError(f"line {number}: unknown character {unknown[0]!r}: use @ start, * goal, . open, # wall")
+            raise FileError(
+                f"line {number}: unknown character {unknown[0]!r} appears in the maze. "
+                "Use @ for the start, * for the goal, . for an open cell and # for a wall."
+            )
         if len(rows) > 1 and len(row) != size:
-            raise FileError(f"line {number}: a row of {len(row)} cells, where size {size} needs {size}")
+            raise FileError(f"line {number}: a row of {len(row)} cells does not fit size {size}. Give it {size} cells.")
         cells += row
     if len(cells) != size * size:
-        raise FileError(f"line {first}: a maze of {len(cells)} cells, where size {size} needs {size * size}")
+        raise FileError(
+            f"line {first}: a maze of {len(cells)} cells does not fit size {size}. Give it {size * size} cells."
+        )
     if not re.fullmatch(r"@[.#]*\*", cells):
-        raise FileError(f"line {first}: put the one @ at the top left, and the one * at the bottom right")
+        raise FileError(
+            f"line {first}: the start or the goal is missing, repeated or misplaced. "
+            "Put one @ at the top left and one * at the bottom right."
+        )
 
     walls = np.array([cell == "#" for cell in cells]).reshape(size, size)
     [solutions] = _count(_open_paths(walls.reshape(1, -1)))
     if solutions == 0:
-        raise FileError(f"line {first}: the maze has no solution: remove a wall")
+        raise FileError(f"line {first}: the maze has no solution. Remove walls until it has one.")
     if solutions > 1:
-        raise FileError(f"line {first}: the maze has {solutions} solutions: add walls until one is left")
+        raise FileError(f"line {first}: the maze has {solutions} solutions. Add walls until only one is left.")
     solution = _letters(solve(walls[None]).move)
     if stated not in ("", solution):
-        raise FileError(f"line {number}: the solution is {solution}, not {stated!r}: correct it, or leave it out")
+        raise FileError(f"line {number}: the solution is {solution}, not {stated!r}. Correct it, or leave it out.")
     return walls
 
 
-# Helpers: each takes an argument in its documented form, or says what to give instead
+# Helpers. Each one checks an argument, and raises an error that says what to give instead.
 
 
 def _array(x: Any, name: str) -> np.ndarray:
-    if hasattr(x, "columns"):  # nothing here reads column names, so their order would decide silently
+    if hasattr(x, "columns"):  # we ignore column names, so a wrong column order would go unnoticed
         raise ValueError(f"{name} is a {type(x).__name__}. Give an array, such as frame[columns].to_numpy().")
     try:
         array = np.asarray(x)
     except (TypeError, ValueError, RuntimeError) as error:  # such as a tensor that is on a GPU, or needs gradients
-        raise ValueError(f"NumPy cannot read {name}: {error}") from None
+        raise ValueError(f"NumPy cannot read {name} ({error}). Give values that np.asarray() accepts.") from None
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} holds values of type {array.dtype}. Give an array of numbers.")
     return array
@@ -425,7 +442,7 @@ def _checked_walls(walls: Any) -> np.ndarray:
 
 
 def _checked_owner(owner: Any, walls: np.ndarray, steps: Steps, agents: int) -> np.ndarray:
-    """`owner` has the shape of the walls, or is one (size, size) grid that serves all mazes."""
+    """Check that `owner` has the shape of the walls, or is one (size, size) grid that applies to all mazes."""
     owner = _whole_numbers(owner, "owner")
     if owner.shape not in (walls.shape, walls.shape[1:]):
         raise ValueError(f"owner has shape {owner.shape}. Give it the shape of the walls, which is {walls.shape}.")
@@ -433,7 +450,7 @@ def _checked_owner(owner: Any, walls: np.ndarray, steps: Steps, agents: int) -> 
         raise ValueError(f"the steps belong to more than these {len(walls)} mazes. Give solve(walls) as the steps.")
     owners = owner.max(initial=0) + 1
     if owners > agents:
-        raise ValueError(f"the cells were dealt among {owners} agents, and not {agents}, so pass agents={owners}.")
+        raise ValueError(f"the cells are divided between {owners} agents, not {agents}, so pass agents={owners}.")
     return owner
 
 

@@ -1,8 +1,11 @@
-"""The warm-up (App. B) and chained parity (§3, App. C and D): worlds, views and closed forms. Needs NumPy alone.
+"""The warm-up (App. B) and chained parity (§3, App. C and D): their worlds, views and closed-form results.
 
-    bits    (worlds, K) fair signs b_j, or as a plain number, K. Of N agents, agent (j − 1) mod N sees b_j.
+This module needs only NumPy. A heading with "Ours" marks what we added to the paper.
+
+    bits    (worlds, K): the random signs b_j = ±1. Where `bits` is a plain number, it is K.
+    agents  the number of agents, N. Agent (j − 1) mod N sees b_j.
     S_j     the product b_1 ⋯ b_j
-    alphas  (K,) the weights α_j: positive, with a sum below 1/2
+    alphas  (K,): the weights α_j, which are positive and sum to less than 1/2
     p*      P(y = 1 | b) = 1/2 + Σ α_j S_j
 
 There are two actions, so a forecast is (1 − p, p).
@@ -15,15 +18,18 @@ from typing import Any
 
 import numpy as np
 
-MAX_BITS = 22  # in a table of all worlds
-VOCABULARY = 10  # of tokens(): the digits
+MAX_BITS = 22  # the most bits for which worlds() lists every world
+VOCABULARY = 10  # tokens() writes only the ten digits
 _TIE = 1e-13
 
 
 def warm_up(epsilon: float = 0.05) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
-    """App. B as (views, labels, weights). In our table the second action is right in one state, of mass 1/4 − ε."""
+    """Return App. B's warm-up as (views, labels, weights).
+
+    We chose the table: the second action is correct in just one of the four worlds, which has probability 1/4 − ε.
+    """
     if not 0 < epsilon < 0.25:
-        raise ValueError(f"epsilon {epsilon} is out of range: the warm-up needs 0 < epsilon < 0.25")
+        raise ValueError(f"epsilon {epsilon} is out of range. Use a value above 0 and below 0.25.")
     alice = np.array([0, 0, 1, 1])
     bob = np.array([0, 1, 0, 1])
     weights = np.array([0.25, 0.25, 0.25 + epsilon, 0.25 - epsilon])
@@ -34,37 +40,39 @@ def warm_up(epsilon: float = 0.05) -> tuple[list[np.ndarray], np.ndarray, np.nda
 
 
 def check(alphas: np.ndarray) -> None:
-    """Refuse weights for which p* is not a probability."""
+    """Raise an error unless the weights are positive and sum to less than 1/2, so that p* is a probability."""
     alphas = _weights(alphas)
     for alpha in alphas:
         if not alpha > 0:
-            raise ValueError(f"weight {alpha:g} is not positive: every α must be above 0")
+            raise ValueError(f"weight {alpha:g} is not positive. Every weight must be above 0.")
     if not np.sum(alphas) < 0.5 - _TIE:
-        raise ValueError(f"the weights sum to {np.sum(alphas):g}: the sum must be below 1/2")
+        raise ValueError(f"the weights sum to {np.sum(alphas):g}. Reduce them, because the sum must be below 1/2.")
 
 
 def worlds(bits: int) -> np.ndarray:
-    """All 2^bits worlds."""
+    """Return all 2^bits worlds."""
     if not 1 <= bits <= MAX_BITS:
-        raise ValueError(f"a table of {bits} bits would not fit in memory: use 1 to {MAX_BITS}")
-    binary = np.indices((2,) * bits, np.int8).reshape(bits, -1).T  # (2^bits, bits): counting in zeros and ones
+        raise ValueError(
+            f"{bits} bits is out of range. Use 1 to {MAX_BITS}, because a larger table would not fit in memory."
+        )
+    binary = np.indices((2,) * bits, np.int8).reshape(bits, -1).T  # (2^bits, bits): row i is i in binary
     return 2 * binary - 1
 
 
 def sample(n: int, bits: int, rng: np.random.Generator | int | None = None) -> np.ndarray:
-    """n random worlds."""
+    """Return n random worlds."""
     binary = np.random.default_rng(rng).integers(2, size=(n, bits), dtype=np.int8)
     return 2 * binary - 1
 
 
 def views(bits: np.ndarray, agents: int = 2) -> list[np.ndarray]:
-    """Alice sees the odd bits, and Bob the even ones."""
+    """Return each agent's view. With two agents, Alice sees the odd bits and Bob sees the even ones."""
     bits = _checked_bits(bits)
     return [bits[:, agent::agents] for agent in range(agents)]
 
 
 def posterior(bits: np.ndarray, alphas: np.ndarray) -> np.ndarray:
-    """The forecast that the first k bits justify: p* if they are all, and Theorem 3.2's p_k if not."""
+    """Return the Bayes forecast given the first k bits. This is Theorem 3.2's p_k, which is p* when k = K."""
     bits = _checked_bits(bits)
     alphas = _weights(alphas)
     if bits.shape[1] > len(alphas):
@@ -74,7 +82,7 @@ def posterior(bits: np.ndarray, alphas: np.ndarray) -> np.ndarray:
 
 
 def _chance(signs: np.ndarray, alphas: np.ndarray) -> np.ndarray:
-    """1/2 + Σ α_j S_j. einsum never makes a float copy of the signs, which would be eight times their size."""
+    """Return 1/2 + Σ α_j S_j. einsum avoids a float copy of the signs, which would take eight times the memory."""
     k = signs.shape[1]
     return 0.5 + np.einsum("nk,k->n", signs, alphas[:k])
 
@@ -84,13 +92,13 @@ def _forecast(p: np.ndarray) -> np.ndarray:
 
 
 def distinct_sums(alphas: np.ndarray) -> bool:
-    """Assumption 3.1: distinct prefixes give distinct partial sums."""
+    """Return whether Assumption 3.1 holds: distinct prefixes give distinct partial sums."""
     sums, _ = _partial_sums(_weights(alphas))
     return bool((np.diff(sums) > _TIE).all())
 
 
 def _partial_sums(alphas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Every value that p_k can take, in order, and the S_k that goes with it."""
+    """Return every value that p_k can take, in ascending order, and the S_k that goes with each value."""
     signs = worlds(len(alphas))
     sums = _chance(signs, alphas)
     order = sums.argsort(kind="stable")
@@ -98,15 +106,15 @@ def _partial_sums(alphas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def excess_loss(alphas: np.ndarray, k: int) -> float:
-    """Theorem 3.2: after round k, the squared loss exceeds the full-information Bayes risk by Σ_{j>k} α_j²."""
+    """Return Σ_{j>k} α_j², by which round k's squared loss exceeds the full-information Bayes risk (Theorem 3.2)."""
     return float(np.sum(np.square(_weights(alphas)[k:])))
 
 
-# App. D's receiver takes a report for honest, and snaps it to the nearest message that honesty allows.
+# App. D's receiver assumes that a report is honest, and snaps it to the nearest message that an honest speaker sends.
 
 
 def trusting(alphas: np.ndarray, k: int, agents: int = 2) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
-    """Round k's speaker: it reads S_{k−1} off the message, and adds its own term α_k S_k."""
+    """Return round k's speaker, which decodes p_{k−1} and S_{k−1} from the message and adds its own term α_k S_k."""
     alphas = _weights(alphas)
 
     def speak(view: np.ndarray, received: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -127,7 +135,7 @@ def trusting(alphas: np.ndarray, k: int, agents: int = 2) -> Callable[..., tuple
 
 
 def snapping(alpha: float) -> Callable[[np.ndarray, np.ndarray | None], np.ndarray]:
-    """Decode a report as the nearer of p_{k−1} ± α_k. A tie goes to the lower."""
+    """Return a function that decodes a report as the nearer of p_{k−1} ± α_k. A tie goes to the lower value."""
 
     def snap(report: np.ndarray, previous: np.ndarray | None) -> np.ndarray:
         reported = _second_column(report)
@@ -138,7 +146,10 @@ def snapping(alpha: float) -> Callable[[np.ndarray, np.ndarray | None], np.ndarr
 
 
 def snapping_penalty(alphas: np.ndarray, confidence: float, anchoring: float) -> float | None:
-    """App. D: snapping costs 2 α_2² in round 2 if |c + λ − 1| α_1 > c α_2, and nothing below. None at a tie."""
+    """Return the squared loss that snapping adds in round 2 (App. D).
+
+    The penalty is 2 α_2² if |c + λ − 1| α_1 > c α_2, 0 if the left side is smaller, and None if the sides are equal.
+    """
     alphas = _weights(alphas)
     margin = abs(confidence + anchoring - 1) * alphas[0] - confidence * alphas[1]
     if abs(margin) <= _TIE:
@@ -152,29 +163,29 @@ def snapping_penalty(alphas: np.ndarray, confidence: float, anchoring: float) ->
 
 
 def halving(bits: int) -> np.ndarray:
-    """Weights that halve, and so meet Assumption 3.1, with App. E.1's sum of 0.49."""
+    """Return weights that sum to App. E.1's 0.49. Each weight is half the one before, so Assumption 3.1 holds."""
     alphas = 0.5 ** np.arange(bits)
     return 0.49 * alphas / alphas.sum()
 
 
 def tokens(view: np.ndarray, received: np.ndarray | None, digits: int = 2) -> np.ndarray:
-    """The speaker's bits as 0 and 1, then the decimals of the p that it received."""
+    """Return the GPT's input: the speaker's bits as 0 and 1, then the decimals of the p that the speaker received."""
     view = _checked_bits(view)
     p = np.full(len(view), 0.5) if received is None else _second_column(received, len(view))
-    # Cut, not rounded: halving weights give p_1 = 0.745, and a model's noise would decide between 74 and 75.
+    # We truncate p. Halving weights give p_1 = 0.745, so if we rounded, a model's noise would decide between 74 and 75.
     number = (p * 10**digits).clip(0, 10**digits - 1).astype(int)
     decimals = [number // 10**power % 10 for power in reversed(range(digits))]
     return np.column_stack([view > 0, *decimals]).astype(np.uint8)
 
 
-# Helpers: each takes an argument in its documented form, or says what to give instead
+# Helpers. Each one checks an argument, and raises an error that says what to give instead.
 
 
 def _array(x: Any, name: str, dimensions: int) -> np.ndarray:
     try:
         array = np.asarray(x)
     except (TypeError, ValueError, RuntimeError) as error:  # such as a tensor that is on a GPU, or needs gradients
-        raise ValueError(f"NumPy cannot read {name}: {error}") from None
+        raise ValueError(f"NumPy cannot read {name} ({error}). Give values that np.asarray() accepts.") from None
     if array.ndim != dimensions or array.dtype.kind not in "biuf":
         form = "a list of numbers" if dimensions == 1 else "a row of numbers for each world"
         raise ValueError(f"{name} have shape {array.shape} and type {array.dtype}. Give {form}.")
@@ -188,12 +199,12 @@ def _weights(alphas: Any) -> np.ndarray:
 def _checked_bits(bits: Any) -> np.ndarray:
     bits = _array(bits, "the bits", dimensions=2)
     if (np.abs(bits) != 1).any():
-        raise ValueError(f"a bit is {bits[np.abs(bits) != 1][0]}. Use −1 and +1, which is 2 * b - 1 for 0 and 1.")
+        raise ValueError(f"a bit is {bits[np.abs(bits) != 1][0]}. Use −1 and +1, which 2 * b - 1 makes from 0 and 1.")
     return bits
 
 
 def _second_column(forecast: Any, worlds: int | None = None) -> np.ndarray:
-    """The p of each forecast (1 − p, p)."""
+    """Return the p of each forecast (1 − p, p)."""
     p = _array(forecast, "the forecasts", dimensions=2)
     if p.shape[1] != 2 or worlds not in (None, len(p)):
         raise ValueError(f"the forecasts have shape {p.shape}. Give one row (1 − p, p) for each world.")
