@@ -1,13 +1,13 @@
 """A chat model as an agent (§5.2, App. E.3), in the maze or in a task of your own.
 
-From the paper: the prompts (in our words), the speaker and the rare-action rule. Needs NumPy, requests and its two
-neighbours, which are ours: llm_replies.py reads the replies, and llm_client.py asks the server.
+The prompts (in our words), the speaker and the rare-action rule come from the paper. This module needs NumPy, requests
+and two modules that are our own additions: llm_replies.py reads the replies, and llm_client.py calls the server.
 
     actions    the names of the possible answers. In the maze they are MOVES.
     view       what one agent knows of one world. In the maze it is a Situation.
-    received   the partner's latest message: a forecast, or under full its reply. None in round 1.
+    received   the partner's latest message: a forecast, or a whole reply under the protocol full. None in round 1.
     forecast   (n, actions): a distribution over the actions. A row is NaN where no reply was readable.
-    draw       any JSON value that tells apart independent replies to one prompt
+    draw       any JSON value, such as a number. The same prompt with another draw gets an independent reply.
 
 The protocol says what the model is asked for, and what its partner receives:
 
@@ -30,7 +30,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llm_client import CallLimit, ChatError, Client, Reply, resolve_url  # noqa: F401 (llm offers them all)
+from llm_client import CallLimit, ChatError, Client, Reply, resolve_url  # noqa: F401 (users import these from llm)
 from llm_replies import MOVES, _names, answer, read_move, read_probabilities
 
 _PROTOCOLS = ("action", "prob", "sampled", "full", "solo")
@@ -68,26 +68,32 @@ class Situation:
     """One agent's view of one step in a maze."""
 
     grid: Sequence[str]  # rows of @ * . # ?
-    moves: Sequence[str]  # so far
-    draw: Any = None  # equal prompts with one draw share a reply. Without it, those of a batch are independent.
+    moves: Sequence[str]  # the moves so far
+    # Equal prompts with the same draw share a reply. Without a draw, equal prompts in a batch get independent replies.
+    draw: Any = None
 
     def __post_init__(self) -> None:
         if isinstance(self.grid, str) or not set(self.moves) <= set(MOVES):
-            raise ChatError(f"{self!r:.90} is no situation: give a list of rows, and moves among {', '.join(MOVES)}")
+            raise ChatError(
+                f"{self!r:.90} is not a valid situation. Give the grid as a list of rows, "
+                f"and the moves as a list of the words {', '.join(MOVES)}."
+            )
 
 
 def prompt(situation: Situation, protocol: str, received: Any = None, digits: int = 2) -> str:
-    """The agent's masked maze, the moves so far, the partner's latest message, and the question."""
+    """Return the prompt: the agent's masked maze, the moves so far, the partner's latest message, and the question."""
     _check_protocol(protocol)
     if not isinstance(situation, Situation):
-        raise ChatError(f"the view {situation!r:.60} is no Situation: for a task of your own, give speaker() a prompt")
+        raise ChatError(
+            f"the view {situation!r:.60} is not a Situation. For a task of your own, give speaker() a prompt."
+        )
     company = COMPANY
     if protocol == "solo":
         company = ""
     moves = Counter(situation.moves)
     return PROMPT.format(
         company=company,
-        grid="\n".join(" ".join(row) for row in situation.grid),  # spaces keep each cell its own token
+        grid="\n".join(" ".join(row) for row in situation.grid),  # spaces make each cell a separate token
         moves=", ".join(situation.moves) or "none",
         row=1 + moves["down"] - moves["up"],
         column=1 + moves["right"] - moves["left"],
@@ -100,19 +106,21 @@ _maze_prompt = prompt  # speaker() has an argument of the same name
 
 
 def _message_in_words(protocol: str, received: Any, digits: int) -> str:
-    """The prompt's line about the partner's message."""
+    """Return the prompt's line about the partner's message."""
     if received is None:
         return ""
     if protocol == "full":
         if not isinstance(received, str):
-            raise ChatError(f"the message {received!r:.60} is no text: under 'full', pass the partner's reply")
+            raise ChatError(f"the message {received!r:.60} is not a string. Under 'full', pass the partner's reply.")
         quoted = [f"> {line}" for line in received.splitlines()]
         return HEARD["full"].format("\n".join(quoted))
     if protocol == "action" and isinstance(received, str) and received in MOVES:
         return HEARD["action"].format(received)
     p = _array(received, "the message")
     if p.shape != (len(MOVES),) or p.dtype.kind not in "biuf" or np.isnan(p).any():
-        raise ChatError(f"the message {received!r:.60} is no forecast: give a number for each of {', '.join(MOVES)}")
+        raise ChatError(
+            f"the message {received!r:.60} is not a forecast. Give a number for each of {', '.join(MOVES)}."
+        )
     if protocol == "action":
         return HEARD["action"].format(MOVES[p.argmax()])
     pairs = [f"{move}: {p[i]:.{digits}f}" for i, move in enumerate(MOVES)]
@@ -134,14 +142,15 @@ def speaker(
     actions: Sequence[str] = MOVES,
     prompt: Callable[[Any, Any], str] | None = None,
 ) -> Callable[[Sequence[Any], Any], tuple[np.ndarray, Any]]:
-    """One round's speaker for collabgap.converse. With no readable reply the forecast is NaN and the conversation ends.
+    """Return one round's speaker for collabgap.converse.
 
-    Give each round its number: it is part of the cache's key, so that two rounds with one prompt get two replies.
-    `digits` are the decimals of a probability in the maze prompt.
+    Give each round its number. The number is part of the cache key, so two rounds with the same prompt get independent
+    replies. `digits` is the number of decimals of each probability in the maze prompt. If no reply is readable, the
+    forecast is NaN and the conversation ends.
 
-    For a task of your own, name its `actions` and give prompt(view, received), the text to send for one world.
-    There, `received` is None in round 1, the partner's reply under "full", and otherwise a row of its forecast,
-    which is one-hot under "action".
+    For a task of your own, name its `actions` and give prompt(view, received), which returns the text to send for one
+    world. `received` is None in round 1. Later it is a row of the partner's forecast, which is one-hot under "action",
+    or it is the partner's reply under "full".
     """
     _check_speaker(protocol, samples, attempts, actions, prompt)
     read_forecast = read_move
@@ -149,9 +158,9 @@ def speaker(
         read_forecast = read_probabilities
     if protocol != "sampled":
         samples = 1
-    reader = json.dumps([protocol == "prob", sorted(actions)])  # the cache keeps each reader's readings apart
+    reader = json.dumps([protocol == "prob", sorted(actions)])  # part of the cache key of each parsed reply
     schema = None
-    if structured:  # ours: the server holds its replies to JSON
+    if structured:  # our addition: the server makes each reply follow a JSON schema
         schema = _schema(protocol, actions)
     repeats = _Repeats(client)
 
@@ -159,7 +168,7 @@ def speaker(
         return _maze_prompt(situation, protocol, received, digits)
 
     def read(reply: str) -> tuple[dict[str, float] | None, str]:
-        """The reply's probability for each action's name, and the text that a partner may hear."""
+        """Return the reply's probability for each action, by name, and the text that a partner may receive."""
         forecast = read_forecast(reply, actions)
         if forecast is None:
             return None, answer(reply)
@@ -174,14 +183,14 @@ def speaker(
         repeats.add(call, text or "")
         if isinstance(reading, dict):
             return [reading[action] for action in actions], text
-        if prompt is None:  # a list, as releases up to 3.0 stored it. The maze's moves have only one order.
+        if prompt is None:  # Releases up to 3.0 stored a list. That is safe here: the maze's moves have one order.
             return reading, text
         return _unnamed_reading(reading, text or "", read_forecast, actions), text
 
     def speak(views: Sequence[Any], received: Any) -> tuple[np.ndarray, Any]:
         calls = _calls(prompt or default_prompt, views, received, samples)
         replies = client.map(ask, calls)
-        repeats.check(limit=9)  # that is ten equal samples of one prompt
+        repeats.check(limit=9)  # ten identical samples of one prompt make nine repeats
 
         readable: dict[int, list[Any]] = {call.world: [] for call in calls}
         responses: list[str | None] = [None] * len(views)
@@ -193,7 +202,7 @@ def speaker(
         forecast = np.full((len(views), len(actions)), np.nan)
         for world, forecasts in readable.items():
             if forecasts:
-                forecast[world] = np.mean(forecasts, axis=0)  # sampled: the mean of one-hot moves is their frequency
+                forecast[world] = np.mean(forecasts, axis=0)  # the mean of sampled one-hot moves is their frequency
             if np.isnan(forecast[world]).any():
                 client.count("lost")
 
@@ -205,7 +214,7 @@ def speaker(
 
 
 def rare_action_rule(p: np.ndarray, previous: Any = None) -> np.ndarray:
-    """App. E.3's baseline: a forecast whose mode is up or left becomes (0.5, 0.5, 0, 0)."""
+    """Apply App. E.3's baseline: a forecast whose mode is up or left becomes (0.5, 0.5, 0, 0)."""
     p = _array(p, "the forecast")
     if p.ndim > 2 or p.shape[-1:] != (len(MOVES),) or p.dtype.kind not in "biuf":
         raise ChatError(f"the forecast has shape {p.shape}. Give rows with a number for each of {', '.join(MOVES)}.")
@@ -214,22 +223,22 @@ def rare_action_rule(p: np.ndarray, previous: Any = None) -> np.ndarray:
     return np.where(is_rare[..., None], [0.5, 0.5, 0, 0], p)
 
 
-# Ours: the calls of one round, and the checks
+# Our additions: the calls of one round, and the checks
 
 
 class _Call(NamedTuple):
-    world: int  # its index among the views
+    world: int  # an index into the views
     prompt: str
     draw: Any
     sample: int
 
 
 def _calls(prompt: Callable[[Any, Any], str], views: Sequence[Any], received: Any, samples: int) -> list[_Call]:
-    """`samples` calls for each conversation that is still going. One whose last message is missing has ended."""
+    """Return `samples` calls for each conversation, except those that have ended because a message is missing."""
     if isinstance(views, str):
-        raise ChatError(f"the views are the one string {views!r:.60}: give a list, with a view for each world")
+        raise ChatError(f"the views are a single string, {views!r:.60}. Give a list with one view for each world.")
     if received is not None and len(received) != len(views):
-        raise ChatError(f"{len(views)} views came with {len(received)} messages: give one message for each view")
+        raise ChatError(f"{len(views)} views came with {len(received)} messages. Give one message for each view.")
     calls = []
     repeats: Counter[str] = Counter()
     for world, view in enumerate(views):
@@ -240,7 +249,7 @@ def _calls(prompt: Callable[[Any, Any], str], views: Sequence[Any], received: An
         else:
             text = prompt(view, received[world])
         if not isinstance(text, str):
-            raise ChatError(f"prompt() returned {text!r:.60}: return the text to send")
+            raise ChatError(f"prompt() returned {text!r:.60}, which is not a string. Make it return the text to send.")
 
         draw: Any = repeats[text]  # equal prompts are numbered, so that their replies are independent
         repeats[text] += 1
@@ -252,7 +261,7 @@ def _calls(prompt: Callable[[Any, Any], str], views: Sequence[Any], received: An
 
 
 class _Repeats:
-    """Stops a run under "sampled" if the samples are not independent: the server repeats every long reply exactly."""
+    """Stops a run under "sampled" if the server repeats its long replies exactly, so samples are not independent."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -270,7 +279,7 @@ class _Repeats:
         self.check(limit=50)
 
     def check(self, limit: int) -> None:
-        is_stored_run = self._client.usage["earlier_readings"] > 0  # it must replay as its release played it
+        is_stored_run = self._client.usage["earlier_readings"] > 0  # an earlier release's run must still replay
         if self._long_repeats >= limit and not self._some_differ and not is_stored_run:
             raise ChatError(
                 "all samples of each prompt are identical, word for word, so their frequencies mean nothing. The "
@@ -280,7 +289,7 @@ class _Repeats:
 
 
 def _is_missing(message: Any) -> bool:
-    """No text, or a forecast of NaN."""
+    """Return whether the message is None, or is a forecast that holds a NaN."""
     if message is None:
         return True
     p = _array(message, "a message")
@@ -288,18 +297,21 @@ def _is_missing(message: Any) -> bool:
 
 
 def _array(x: Any, name: str) -> np.ndarray:
-    if hasattr(x, "keys") or hasattr(x, "columns"):  # nothing here reads names, so their order would decide silently
+    if hasattr(x, "keys") or hasattr(x, "columns"):  # names would be ignored, so a wrong order would go unnoticed
         raise ChatError(f"{name} is a {type(x).__name__}. Give an array, with the actions in their order.")
     try:
         return np.asarray(x)
     except (TypeError, ValueError, RuntimeError) as error:  # such as a tensor that is on a GPU, or needs gradients
-        raise ChatError(f"NumPy cannot read {name}: {error}") from None
+        raise ChatError(f"NumPy cannot read {name} ({error}). Give a NumPy array or a list of numbers.") from None
 
 
 def _unnamed_reading(
     stored: list[float], reply: str, read: Callable[..., np.ndarray | None], actions: Sequence[str]
 ) -> list[float] | None:
-    """Releases up to 3.0 stored a reading without its actions' names. It holds, unless those actions were others."""
+    """Return the forecast of a reply that a release up to 3.0 stored as a list, without the names of the actions.
+
+    The stored list is kept, unless it seems to belong to other actions, or to the same actions in another order.
+    """
     today = read(reply, actions)
     if today is None:
         return stored if len(stored) == len(actions) else None
@@ -318,23 +330,28 @@ def _unnamed_reading(
 
 def _check_protocol(protocol: str) -> None:
     if protocol not in _PROTOCOLS:
-        raise ChatError(f"{protocol!r} is no protocol: use one of {', '.join(_PROTOCOLS)}")
+        raise ChatError(f"{protocol!r} is not a protocol. Use one of {', '.join(_PROTOCOLS)}.")
 
 
 def _check_speaker(protocol: str, samples: int, attempts: int, actions: Sequence[str], prompt: Any) -> None:
     """Refuse bad arguments before any call is paid for."""
     _check_protocol(protocol)
-    _names(actions)  # raises if they cannot be told apart
+    _names(actions)  # this raises an error if two actions cannot be told apart
     if min(samples, attempts) < 1:
-        raise ChatError(f"samples={samples} and attempts={attempts} ask for no reply: make both 1 or more")
+        raise ChatError(f"samples={samples} and attempts={attempts} would ask for no reply. Make both 1 or more.")
     if prompt is None and tuple(actions) != MOVES:
-        raise ChatError(f"the maze prompt does not ask for {list(actions)!r:.60}: give a prompt(view, received) too")
+        raise ChatError(
+            f"the maze prompt does not ask for the actions {list(actions)!r:.60}. "
+            "For a task of your own, also give a prompt(view, received)."
+        )
     if prompt is not None and not callable(prompt):
-        raise ChatError(f"the prompt {prompt!r:.60} is no function: give prompt(view, received), which returns text")
+        raise ChatError(
+            f"the prompt {prompt!r:.60} is not a function. Give prompt(view, received), which returns text."
+        )
 
 
 def _schema(protocol: str, actions: Sequence[str]) -> dict[str, Any]:
-    """The JSON schema that holds a server to a readable reply."""
+    """Return the JSON schema that makes a server give a readable reply."""
     fields: dict[str, Any] = {}
     if protocol == "full":
         fields["reasoning"] = {"type": "string"}

@@ -1,6 +1,7 @@
-"""Reading a move or probabilities from a chat model's reply. It is ours. Needs NumPy alone.
+"""Read a move or probabilities from a chat model's reply. This module is our own addition, and needs only NumPy.
 
-A reply is read by its form. None means unreadable: that costs one more call, where a misreading is a wrong result.
+The readers return None for a reply that is unreadable. They are strict, because an unreadable reply only costs one more
+call, while a misread reply gives a wrong result. They follow four rules:
 
     1. Remove the reasoning and the markup, and decode JSON.
     2. Find the statements. A statement has the form that the prompt asks for, such as "Move: down", "my move is down",
@@ -11,7 +12,8 @@ A reply is read by its form. None means unreadable: that costs one more call, wh
     4. Words may lead into that statement, as in "Next move: down". But if an earlier statement began a line or a
        sentence, or stands in the same sentence, then the last one may be only a remark, and the reply is unreadable.
 
-No rule compares two statements. Dropping replies that restate the partner and then disagree would make up anchoring.
+No rule checks whether two statements agree. A model may restate its partner's message and then disagree with it. If we
+dropped those replies, the model would seem to anchor on its partner more than it does.
 """
 
 from __future__ import annotations
@@ -25,13 +27,13 @@ import numpy as np
 
 MOVES = ("down", "right", "up", "left")
 
-# The parts of a statement, in plain text. Repeats are bounded or possessive, which keeps reading linear in time.
+# These patterns match the parts of a statement. Repeats are bounded or possessive, so reading takes linear time.
 _OPENS_SENTENCE = r"(?:^\d\d?\)|^(?!>)|(?<=[.!?。]))[^\w\n]{0,8}?"  # a bullet or a bracket may come first
 _HEADING = r"(?:move|answer|probabilities) ?[:=\n]"
 _PHRASE = r"(?:answer|my (?:final )?move) is\b"
 _LABEL = rf"\b(?:(?:the|my|final|correct) ){{0,3}}(?:{_HEADING}|{_PHRASE})[\s:]{{0,3}}"
 _NUMBER = r"(?>(?:\d+(?:\.\d+)?|\.\d+)(?:e-?\d+)?(?: ?/ ?[1-9]\d*)?(?: ?%)?)"  # 0.7, .7, 7e-1, 7/10, 70%
-_PUNCTUATION = r"[^\w?]*+"  # a question is no answer
+_PUNCTUATION = r"[^\w?]*+"  # not "?", because a question is not an answer
 _POSSESSIVE = r"(?:\w's|\b(?:your|their|his|her))(?: (?!my |the )\w+){0,2}:? ?"  # partner's latest
 _NEGATION = r"(?:n't|\bnot)(?: \w+)? "  # don't think
 _CONFIDENCE = (  # confidence: 85%, or 85% confident
@@ -43,7 +45,7 @@ _ABOVE_CHANCE = 1e-4
 
 
 def read_move(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray | None:
-    """The action in "Move: down" or "The answer is (B)", one-hot. The whole reply may also be the action's name."""
+    """Return the action in "Move: down" or "The answer is (B)", one-hot. A reply may also be just the action's name."""
     names = _names(actions)
     name, _ = _answer_and_confidence(_plain(_decode_json(answer(reply), names)), names)
     if name is None:
@@ -52,7 +54,7 @@ def read_move(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray | None:
 
 
 def read_probabilities(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray | None:
-    """The distribution in "down: 0.7, right: 0.3, up: 0, left: 0", or in an answer with a confidence.
+    """Return the distribution in "down: 0.7, right: 0.3, up: 0, left: 0", or in an answer with a confidence.
 
     With four actions, "Answer: B" and "Confidence: 85%" give 0.05, 0.85, 0.05 and 0.05.
     """
@@ -74,7 +76,7 @@ def read_probabilities(reply: str, actions: Sequence[str] = MOVES) -> np.ndarray
 
 
 def _spread(chosen: int, confidence: float, actions: int) -> list[float]:
-    """The chosen action gets the stated probability, and the others share the rest evenly. Logs use this rule too.
+    """Give the chosen action the stated probability, and share the rest evenly. The calibrate command does this too.
 
     A confidence at or below chance counts as just above chance, so that the chosen action stays the most likely one.
     """
@@ -86,7 +88,7 @@ def _spread(chosen: int, confidence: float, actions: int) -> list[float]:
 
 
 def _answer_and_confidence(text: str, names: list[str]) -> tuple[str | None, str | None]:
-    """The action that the reply ends with, and the number in a confidence that stands right after or before it."""
+    """Return the action that ends the reply, and the number in any confidence right before or after that action."""
     text, confidence = _without_final_confidence(text)
     action = rf"(?:[-•] )?[(\[ ]{{0,3}}(?:option \(?)?(?P<action>{_any_of(names)})"  # down, (b), option b
     if name_alone := re.fullmatch(rf"(?:#+ )?{action}{_PUNCTUATION}", text):
@@ -113,7 +115,7 @@ def _answer_and_confidence(text: str, names: list[str]) -> tuple[str | None, str
 
 
 def _without_final_confidence(text: str) -> tuple[str, str | None]:
-    """The text before a confidence that ends it, and that confidence's number. Or else the whole text, and None."""
+    """Split a final confidence off the text. Return the remaining text, and the confidence's number or None."""
     found = re.compile(rf"(?:{_CONFIDENCE}){_PUNCTUATION}\Z").search(text, max(len(text) - 200, 0))
     if found is None or _is_disowned(found):
         return text, None
@@ -121,7 +123,7 @@ def _without_final_confidence(text: str) -> tuple[str, str | None]:
 
 
 def _listed_probabilities(text: str, names: list[str]) -> np.ndarray | None:
-    """The list that ends the reply. It may stand on one line, or have one action on each line."""
+    """Return the probabilities that end the reply. They may stand on one line, or on one line for each action."""
     text, _ = _without_final_confidence(text)
     action = rf"(?:probability of |option |p ?[(\[] ?)?\(?({_any_of(names)}) ?[)\]]?"  # down, P(down)
     pair = rf"{action} ?(?:[:=≈|→–—]|- )[ ~≈]*({_NUMBER})"  # down: 0.7
@@ -136,7 +138,7 @@ def _listed_probabilities(text: str, names: list[str]) -> np.ndarray | None:
 
 
 def _last_statement(form: str, text: str) -> re.Match[str] | None:
-    """Rules 2 and 4: the last statement of this form. None if there is none, or if it may be a remark."""
+    """Return the last statement of this form, or None if it is missing or may be only a remark (rules 2 and 4)."""
     statements = []
     for found in re.finditer(rf"(?m)(?P<opening>{_OPENS_SENTENCE})?{form}", text):
         if _opens_sentence(found) or not _is_disowned(found):
@@ -157,7 +159,7 @@ def _opens_sentence(statement: re.Match[str]) -> bool:
 
 
 def _is_disowned(statement: re.Match[str]) -> bool:
-    """Whether it follows a possessive or a negation. The 's in "here's my move" is no possessive."""
+    """Return whether the statement follows a possessive or a negation. The 's in "here's my move" does not count."""
     words_before = statement.string[max(statement.start() - 80, 0) : statement.start()]
     if re.search(rf"{_POSSESSIVE}\Z", words_before):
         return not statement[0].startswith(("my ", "the "))
@@ -165,8 +167,8 @@ def _is_disowned(statement: re.Match[str]) -> bool:
 
 
 def _option_text(rest: str, names: list[str]) -> str:
-    """What belongs to the option in the text after its letter: ". vitamin d". It is at most one sentence."""
-    if not re.match(r" ?[.):\]]{1,2} | [-–—] | \(", rest):  # punctuation sets it off, unlike "Answer: A good question"
+    """Return the option's text that follows its letter, such as ". vitamin d". This is at most one sentence."""
+    if not re.match(r" ?[.):\]]{1,2} | [-–—] | \(", rest):  # "Answer: A good question" does not name option A
         return ""
     sentence_ends = r"\n|\?|(?<=\w\w)[.!] "  # but not after the initial in "E. coli"
     letter = rf"\(?{_any_of(names)}"
@@ -176,11 +178,11 @@ def _option_text(rest: str, names: list[str]) -> str:
 
 
 def _distribution(pairs: list[tuple[str, str]], names: list[str]) -> np.ndarray | None:
-    """The (action, number) pairs, normalised. None if an action is repeated, or the sum is far from 1 and from 100."""
+    """Normalise the (action, number) pairs. Return None if an action repeats, or the sum is far from both 1 and 100."""
     said = {name: _value(number) for name, number in pairs}
     tolerance = 0.1
     if len(said) < len(names):
-        tolerance = 0.011  # an action may be left out only if nothing is left for it
+        tolerance = 0.011  # an action may be left out only if the other actions take all the probability
     total = sum(said.values())
     error = min(abs(total - 1), abs(total / 100 - 1))  # percentages may lack their sign
     if len(said) == len(pairs) and round(error, 9) <= tolerance:
@@ -197,17 +199,23 @@ def _value(number: str) -> float:
 
 
 def _names(actions: Sequence[str]) -> list[str]:
-    """The actions as they look in plain text."""
+    """Return the names of the actions in lower case and without markup, as _plain() writes a reply."""
     if isinstance(actions, str) or len(actions) < 2 or not all(isinstance(action, str) for action in actions):
-        raise ValueError(f"the actions are {actions!r:.60}: give a list of two or more strings")
+        raise ValueError(f"the actions are {actions!r:.60}. Give a list of two or more strings.")
     names = [_plain(action) for action in actions]
     if "" in names or len(set(names)) < len(names):
-        raise ValueError(f"the actions {list(actions)!r:.60} differ only in case or markup: give them clearer names")
+        raise ValueError(
+            f"the actions {list(actions)!r:.60} include an empty or repeated name, once case and markup are ignored. "
+            "Give each action a distinct name."
+        )
     return names
 
 
 def _any_of(names: list[str]) -> str:
-    """A pattern for one whole name: "c" is not in "cat" or "c++". The longest wins, so "no, never" is not "no"."""
+    """Return a pattern that matches any one whole name, so "c" does not match in "cat" or "c++".
+
+    The longest name wins, so the action "no, never" is not read as the action "no".
+    """
     either = "|".join(re.escape(name) for name in sorted(names, key=len, reverse=True))
     return rf"(?<!\w)(?>{either})(?![\w+#])"
 
@@ -222,15 +230,15 @@ _REASONING_OPENS = rf"(?i)[<\[◁]{_TAG}|<\|channel\|?>(?:analysis|thought)"
 _REASONING_CLOSES = (
     rf"(?i)[<\[◁]{_IS_CLOSING}{_TAG}|<\|channel\|>final.{{0,40}}?<\|message\|>|<channel\|>|assistantfinal"
 )
-_JSON_OBJECT = r'\{\s*(?=")(?:[^{}"\\]|"(?:[^"\\]|\\.)*+")*+\}'  # one that holds no other object
+_JSON_OBJECT = r'\{\s*(?=")(?:[^{}"\\]|"(?:[^"\\]|\\.)*+")*+\}'  # an object with no other object inside it
 _MARKUP = [  # (pattern, replacement), applied in this order
     (r"\\\\|\\(?:begin|end)\{\w+\*?\}|<br ?/?>", "\n"),  # line breaks in LaTeX and HTML
-    (r"(?m)^> .*\n(?=\s*\S)|~~[^~]*~~", ""),  # quoted, unless it is the last line, or struck out
-    (r"\\boxed|<answer>|<move>|<\|begin_of_box\|>", " answer: "),  # a box is a label
+    (r"(?m)^> .*\n(?=\s*\S)|~~[^~]*~~", ""),  # quoted lines, except a final line, and struck-out text
+    (r"\\boxed|<answer>|<move>|<\|begin_of_box\|>", " answer: "),  # a boxed answer counts as "answer: ..."
     (r"\\[dt]?frac\{([\d.]+)\}\{([\d.]+)\}", r"\1/\2"),
     (r"\\approx", "="),
     (r"\\[a-z]+|\\[()\[\],;!]|[{}_]|</?[a-z_]+>|<\|?[\w▁]+\|>", " "),  # other LaTeX, tags and end tokens
-    (r"[‘’ʼ′]", "'"),  # a model may set an action's name in a printer's apostrophes and hyphens
+    (r"[‘’ʼ′]", "'"),  # a model may write an action's name with typographic apostrophes and hyphens
     (r"[\u2010\u2012\u2212]|(?<=[^\W\d])[–—](?=[^\W\d])", "-"),
     (r"[\u00ad\u200b\u2060]", ""),  # invisible marks for line breaking
     (r"""[*`"“”$&\\]|(?<!\w)'|'(?!\w)""", ""),  # emphasis and quotation marks, but not apostrophes
@@ -238,7 +246,7 @@ _MARKUP = [  # (pattern, replacement), applied in this order
 
 
 def answer(reply: str) -> str:
-    """A reply without its inline reasoning, of which the opening or the closing mark may be missing."""
+    """Return the reply without its inline reasoning, even if the reasoning lacks its opening or its closing mark."""
     after_reasoning = re.split(_REASONING_CLOSES, reply)[-1]
     return re.split(_REASONING_OPENS, after_reasoning)[0].strip()
 
@@ -260,7 +268,8 @@ def _decode_json(text: str, names: list[str]) -> str:
         for field, value in fields:
             if _plain(field) == "confidence" and re.fullmatch(_NUMBER, _plain(str(value))):
                 kept.append(f"{field}: {value}")
-        if text.startswith(",", found.end()):  # it opens a line, so that by rule 4 a later field cannot pass for it
+        # More fields follow. Start a new line, so that rule 4 does not take a later field for the answer.
+        if text.startswith(",", found.end()):
             return "\n" + ", ".join(kept)
         return ", ".join(kept)
 
@@ -268,7 +277,7 @@ def _decode_json(text: str, names: list[str]) -> str:
 
 
 def _plain(text: str) -> str:
-    """Lower-case text with no markup, single spaces and no empty lines."""
+    """Return the text in lower case, without markup, repeated spaces or empty lines."""
     text = unicodedata.normalize("NFKC", text).lower()  # full-width marks become ordinary
     for pattern, replacement in _MARKUP:
         text = re.sub(pattern, replacement, text)

@@ -1,4 +1,4 @@
-"""The chat client on its own: three independent replies to one maze prompt. A second run takes them from the cache.
+"""Use the chat client on its own to get three independent replies to one maze prompt. A second run reads the cache.
 
 python examples/chat_client.py --base-url http://localhost:8080/v1 --model MODEL
 """
@@ -8,7 +8,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))  # so that it runs from a clone, with nothing installed
+sys.path.insert(0, str(Path(__file__).parents[1]))  # find the modules without installing collabgap
 
 import llm
 
@@ -20,7 +20,7 @@ def main(base_url: str, model: str, cache: str = "replies.sqlite") -> None:
         replies = client.map(lambda draw: client.ask(prompt, draw), range(3))
 
     for reply in replies:
-        move = llm.read_move(reply.text)  # one-hot, or None
+        move = llm.read_move(reply.text)  # a one-hot move, or None if the reply is unreadable
         print("unreadable" if move is None else llm.MOVES[move.argmax()])
     print(f"{client.usage['calls']} calls, {client.usage['sent']} requests sent, {client.usage['tokens']} tokens")
 

@@ -1,9 +1,10 @@
-"""The method on real data, with off-the-shelf models. Alice sees the top half of a digit, and Bob the bottom half.
+"""Try the method on real data with random forests. Alice sees the top half of a digit, and Bob sees the bottom half.
 
     pip install scikit-learn
     python examples/digits.py
 
-A random forest remembers its training rows, so the agents are trained by cross_fit_rounds, which is ours.
+A random forest memorises its training rows, so its messages about those rows would be too good. We therefore train the
+agents with cross_fit_rounds, our own addition, which takes each message from a forest that has not seen that row.
 """
 
 import sys
@@ -23,7 +24,7 @@ ROUNDS = 4
 
 
 def halves(pixels: np.ndarray) -> list[np.ndarray]:
-    """Alice's and Bob's views of 8 × 8 images, (n, 32) each."""
+    """Return Alice's and Bob's views of the 8 × 8 images. Each view has shape (n, 32)."""
     return [pixels[:, :32], pixels[:, 32:]]
 
 
@@ -64,7 +65,8 @@ def main(seed: int = 0, trees: int = 200) -> dict[str, list[float]]:
     sees_all = fit_forest(pixels[training], None, digits[training])
     conversations["one forest, all pixels"] = collabgap.converse([sees_all], [pixels[test]])
 
-    print(f"{len(test)} unseen digits. Bias: c = 0.3, anchoring 0.5. The calibrator is our tuned one.")
+    print(f"The scores are on {len(test)} unseen digits.")
+    print("The bias has confidence 0.3 and anchoring 0.5. The calibrator is our tuned one, not the paper's MLP.")
     print(f"{'':<26}{'accuracy by round':<28}last squared loss")
     results = {}
     for name, turns in conversations.items():

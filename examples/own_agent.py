@@ -1,8 +1,8 @@
-"""An agent of your own in the maze: a hand-written rule, with no training.
+"""Put an agent of your own in the maze. This agent follows a fixed rule, so it needs no training.
 
     python examples/own_agent.py
 
-A speaker is any function from a batch of views and received messages to forecasts and the messages to send.
+A speaker is any function that takes a batch of views and received messages, and returns forecasts and messages to send.
 """
 
 import sys

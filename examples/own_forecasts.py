@@ -1,4 +1,4 @@
-"""The calibrator on your own forecasts: measure their bias, repair it, and keep the repair. Needs calibrate.py alone.
+"""Measure the bias of your own forecasts, repair it, and save the calibrator. This needs only calibrate.py.
 
 python examples/own_forecasts.py    # writes calibrator.json
 """
@@ -6,13 +6,13 @@ python examples/own_forecasts.py    # writes calibrator.json
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))  # find calibrate.py; not needed once it lies beside this file
+sys.path.insert(0, str(Path(__file__).parents[1]))  # remove this line if calibrate.py is beside this file
 
 import numpy as np
 
 import calibrate
 
-# Stand-ins for your data: the partner's message, the outcome, and a timid report that leans on the partner.
+# Replace these with your data: the partner's message, the outcome, and a timid report that anchors on the message.
 rng = np.random.default_rng(0)
 prev = rng.dirichlet([2, 2, 2], 3000)  # (rows, actions)
 belief = np.array([rng.dirichlet(2 * message) for message in prev])  # what the speaker really thinks
@@ -25,9 +25,9 @@ test = np.arange(2000, 3000)
 
 # If several rows share a question or a person, pass their ids as groups= here and to fit().
 bias = calibrate.estimate_bias(p[train], y[train], prev[train])
-print(f"c = {bias.confidence:.2f}, anchoring = {bias.anchoring:.2f}")
+print(f"estimated bias: confidence = {bias.confidence:.2f}, anchoring = {bias.anchoring:.2f}")
 
-calibrator = calibrate.Calibrator().fit(p[train], y[train], prev[train])  # calibrate.MLP() is the paper's
+calibrator = calibrate.Calibrator().fit(p[train], y[train], prev[train])  # the paper uses calibrate.MLP()
 calibrated = calibrator.predict(p[test], prev[test])
 
 for name, forecast in {"raw": p[test], "calibrated": calibrated}.items():

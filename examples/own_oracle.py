@@ -1,4 +1,4 @@
-"""The exact Bayes agent on a task of your own. Three agents roll a die each: is the sum low, middling or high?
+"""Run the exact Bayes agent on a task of your own. Three agents roll a die each: is the sum low, middling or high?
 
     python examples/own_oracle.py
 

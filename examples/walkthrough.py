@@ -1,12 +1,12 @@
-"""The paper's maze experiment on one page, with the paper's GPT and MLP. One to two minutes on a laptop.
+"""The paper's maze experiment on one page, with the paper's GPT and MLP. It takes one to two minutes on a laptop.
 
     python examples/walkthrough.py
 
-Two agents each see half of a maze, and talk in turns about the next move. They send actions, then probabilities,
-then biased probabilities, and then those with the bias repaired.
+Two agents each see half of a maze, and take turns to talk about the next move. We compare four conditions: the agents
+send actions, probabilities, biased probabilities, or biased probabilities that a calibrator has repaired.
 
-The paper has 6 × 6 mazes and hours on a GPU. Here the GPT is tiny, and the mazes are 4 × 4. Those are so few that
-most test mazes also occur in training, though with their cells dealt differently.
+The paper uses 6 × 6 mazes and trains for hours on a GPU. Here the GPT is tiny, and the mazes are 4 × 4. There are so
+few such mazes that most test mazes also occur in training, though their cells are divided differently.
 """
 
 import sys
@@ -27,7 +27,7 @@ DIGITS = 1  # decimals of each probability in a message
 
 
 def draw(n: int, seed: int) -> tuple[list[np.ndarray], maze.Steps]:
-    """§5.1: n mazes. Each step of a solution is one example, of which Alice and Bob each have a view."""
+    """Draw n mazes (§5.1). Each step of a solution is one example, and Alice and Bob each have a view of that step."""
     rng = np.random.default_rng(seed)
     walls = maze.generate(n, SIZE, rng=rng)
     owner = maze.deal(walls, rng=rng)  # a fair coin gives each cell to one agent
@@ -36,7 +36,7 @@ def draw(n: int, seed: int) -> tuple[list[np.ndarray], maze.Steps]:
 
 
 def text(view: np.ndarray, received: np.ndarray | None) -> np.ndarray:
-    """§5.1: the view and the message as characters, (steps, T). Ending the cells at the walker, @, is ours."""
+    """Write the view and the message as characters, (steps, T), as in §5.1. Putting the walker, @, last is our idea."""
     return maze.walker_last(maze.serialise(view, received, DIGITS), view)
 
 
@@ -63,7 +63,7 @@ def main(updates: int = 1000, mazes: int = 2000) -> dict[str, list[float]]:
         return speak
 
     def fit_action_gpt(view: np.ndarray, received: np.ndarray | None) -> collabgap.Speaker:
-        """§2's action protocol: the same GPT, but its partner hears the decision alone."""
+        """§2's action protocol: the GPT is trained in the same way, but its partner receives only the chosen move."""
         return collabgap.sending_actions(fit_gpt(view, received))
 
     def fit_mlp(reports: np.ndarray, previous: np.ndarray | None) -> collabgap.Retelling:
@@ -75,7 +75,7 @@ def main(updates: int = 1000, mazes: int = 2000) -> dict[str, list[float]]:
     actions = collabgap.train_rounds(fit_action_gpt, training_views, ROUNDS)
     honest = collabgap.train_rounds(fit_gpt, training_views, ROUNDS)
 
-    # §4: the agents that send probabilities now report timidly (c = 0.3), and lean toward what they heard (λ = 0.5).
+    # §4: the agents that send probabilities now report timidly (c = 0.3), and anchor on what they heard (λ = 0.5).
     biased = [collabgap.reporting(agent, collabgap.bias(confidence=0.3, anchoring=0.5)) for agent in honest]
 
     # §4: round by round, an MLP repairs each report before it is sent on.

@@ -1,4 +1,4 @@
-"""Three questions that the paper leaves open, on our grid network. Run the maze command first.
+"""Ask three questions that the paper leaves open, using our grid network. Run the maze command first.
 
     python train.py maze --preset laptop --out runs/grid
     python examples/what_if.py
@@ -32,19 +32,19 @@ def draw(n: int, seed: int) -> tuple[list[np.ndarray], maze.Steps]:
 
 
 def temperature(t: float) -> Retelling:
-    """Above 1 the reports are timid, and below 1 overconfident."""
+    """Return a bias that makes reports timid if t is above 1, and overconfident if t is below 1."""
     return lambda p, previous: p ** (1 / t) / (p ** (1 / t)).sum(1, keepdims=True)
 
 
 def encode(view: np.ndarray, received: np.ndarray | None) -> tuple[tuple[torch.Tensor, ...], np.ndarray]:
-    """The grid network's inputs, and the row of the view behind each of its forecasts, or -1 for padding."""
+    """Return the grid network's inputs, and the row of `view` that each forecast belongs to (-1 marks padding)."""
     cells, rows = maze.grid_tokens(view)
     message = np.full((len(view), 4), 0.25) if received is None else received
     return (torch.tensor(cells), torch.tensor(view[rows, -1]), torch.tensor(message[rows]).float()), rows
 
 
 def train_with(retell: Retelling, steps: int) -> list[Speaker]:
-    """Agents whose reports pass through `retell` in training too, so that their partners can learn to undo it."""
+    """Train agents whose reports already pass through `retell` in training, so that partners can learn to undo it."""
     views, training = draw(64 * steps, seed=10)
 
     def fit(view: np.ndarray, received: np.ndarray | None) -> Speaker:
@@ -88,7 +88,7 @@ def main(folder: str = "runs/grid", mazes: int = 5000, steps: int = 400) -> dict
     arms[f"trained for {steps} steps, biased"] = train_with(BIAS, steps)
 
     results = {}
-    print(f"Success in the last round, for the agents in {folder}. Calibrator: the paper's MLP.")
+    print(f"Success in the last round, for the agents in {folder}. '+ conv' adds the paper's MLP as a calibrator.")
     for name, speakers in arms.items():
         results[name] = maze.success(collabgap.converse(speakers, test_views)[-1].forecast, test).mean()
         print(f"{name:<32}{results[name]:.3f}")

@@ -1,7 +1,9 @@
 """§5.2 and Figures 7, 8 and 10: mazes with a chat model.
 
-One conversation decides one move, and a wrong move ends the maze. The settings and presets come first.
-The experiment is run_seed() and walk().
+One conversation decides one move, and a wrong move ends the maze. A rollout is one attempt at a maze. An arm is one
+condition of the experiment: what the agents send, and how it is repaired.
+
+The settings and presets come first. To read the experiment itself, start at run_seed() and walk().
 """
 
 from __future__ import annotations
@@ -25,7 +27,18 @@ from experiments import arms, bias_tests, log_files, maze_sets, migrate, printin
 from experiments.arms import Arm, Played, Results, Row, Talk
 from experiments.chat_calibrators import SavedCalibrators
 from experiments.maze_sets import Mazes, MazeSource
-from experiments.settings import CALIBRATED, CALIBRATORS, DRAWN_MAZES, SEEDS, InputError, Need, check_product, setting
+from experiments.settings import (
+    DRAWN_MAZES,
+    FILES,
+    MAZES,
+    SERVER,
+    InputError,
+    Need,
+    calibrator_setting,
+    check_product,
+    seed_setting,
+    setting,
+)
 
 USAGE = ("calls", "sent", "tokens", "retries", "unreadable", "truncated", "rejected", "lost")
 
@@ -38,46 +51,90 @@ PROBABILITIES = Need("--protocol prob or sampled", lambda run: bool({"prob", "sa
 @dataclass(frozen=True)
 class Settings:
     preset: str = "laptop"
-    model: tuple[str, ...] = setting("the name by which the server knows the model; or Alice's and Bob's", ())
-    base_url: str = setting("the server, with its /v1; by default $OPENAI_BASE_URL, or else OpenAI", "")
+    model: tuple[str, ...] = setting(
+        "The name by which the server knows the model. Give two names to use one model for Alice and another for Bob.",
+        (),
+        group=SERVER,
+        metavar="MODEL",
+    )
+    base_url: str = setting(
+        "The address of the server, including its /v1. By default it is $OPENAI_BASE_URL, or else OpenAI's address.",
+        "",
+        group=SERVER,
+        metavar="URL",
+    )
     protocol: tuple[str, ...] = setting(
-        "what a message is", ("prob",), choices=["action", "prob", "sampled", "full", "solo"]
+        "What the agents send: one move (action), written probabilities (prob), each move's frequency in several "
+        "replies (sampled), or the whole reply (full). With solo, one agent sees the whole maze and has no partner.",
+        ("prob",),
+        choices=["action", "prob", "sampled", "full", "solo"],
     )
     calibrate: tuple[str, ...] = setting(
-        "repair each report from itself (self), also from the previous message (conv), or by App. E.3's rule (rare)",
+        "How to repair the reported probabilities. self calibrates each report by itself, conv also uses the previous "
+        "message, and rare, the paper's baseline, replaces a report that favours up or left with an even split "
+        "between down and right.",
         (),
         choices=["none", "self", "conv", "rare"],
         needs=PROBABILITIES,
     )
-    calibrator: str = setting("the paper's MLP, or our tuned one", "tuned", choices=CALIBRATORS, needs=CALIBRATED)
-    rounds: int = setting("messages in a conversation", 4, limits=(1, 64))
-    agents: int = setting("agents among whom the cells are dealt", 2, limits=(1, 64))
-    size: int = setting("a maze's side", 6, limits=(3, 7))
-    wall_density: float = setting("a cell's chance of starting as a wall", 0.3, limits=(0, 0.5))
-    n_calibrate: int = setting("mazes to fit the calibrators on", 100, limits=(1, 10**6))
-    n_test: int = setting("mazes to score", 30, limits=(1, 10**6), needs=DRAWN_MAZES)
-    test_mazes: str = setting("score the mazes in this file", "")
-    rollouts: int = setting("attempts at each scored maze", 10, limits=(1, 1000))
-    samples: int = setting("replies behind one sampled message", 10, limits=(1, 1000), needs=SAMPLED)
-    digits: int = setting("decimals of a probability in a prompt", 2, limits=(1, 8), needs=PROBABILITIES)
-    seed: tuple[int, ...] = setting("of all the randomness; several give means", (0,), limits=SEEDS)
-    out: str = setting("the folder for results and replies", "runs/llm")
+    calibrator: str = calibrator_setting("tuned")
+    rounds: int = setting("The number of messages in a conversation.", 4, limits=(1, 64))
+    agents: int = setting("The number of agents. Each cell is shown to one of them.", 2, limits=(1, 64))
+    size: int = setting("The number of cells along each side of a maze.", 6, limits=(3, 7), group=MAZES)
+    wall_density: float = setting("The chance that a cell starts as a wall.", 0.3, limits=(0, 0.5), group=MAZES)
+    n_calibrate: int = setting("The number of mazes to fit the calibrators on.", 100, limits=(1, 10**6), group=MAZES)
+    n_test: int = setting("The number of mazes to score.", 30, limits=(1, 10**6), needs=DRAWN_MAZES, group=MAZES)
+    test_mazes: str = setting("Score the mazes in this file instead of random ones.", "", group=MAZES, metavar="FILE")
+    rollouts: int = setting("The number of times that each scored maze is played.", 10, limits=(1, 1000), group=MAZES)
+    samples: int = setting(
+        "For --protocol sampled: the number of replies that make up one message.", 10, limits=(1, 1000), needs=SAMPLED
+    )
+    digits: int = setting(
+        "The number of decimals of each probability in a prompt.", 2, limits=(1, 8), needs=PROBABILITIES
+    )
+    seed: tuple[int, ...] = seed_setting()
+    out: str = setting("The folder for the results and the cached replies.", "runs/llm", group=FILES, metavar="FOLDER")
 
-    attempts: int = setting("tries for a readable reply", 5, limits=(1, 100))
-    temperature: float = setting("the sampling temperature", 1.0, limits=(0, 2))
-    reasoning_effort: str = setting("how long the model thinks; '' sends none", "low")
-    max_tokens: int = setting("the longest reply, reasoning included", 2048, limits=(1, 10**6))
-    structured: bool = setting("hold replies to a JSON schema, which helps small models", False)
-    workers: int = setting("requests at a time", 16, limits=(1, 512))
-    timeout: float = setting("seconds that one request may take", 300, limits=(0.01, 86_400))
-    max_calls: int | None = setting("stop after sending this many requests", None, limits=(0, 10**12))
-    dry_run: bool = setting("print a prompt, and the most calls and tokens that the run needs; send nothing", False)
+    attempts: int = setting(
+        "Ask the model up to this many times for a reply that can be read.", 5, limits=(1, 100), group=SERVER
+    )
+    temperature: float = setting("The model's sampling temperature.", 1.0, limits=(0, 2), group=SERVER)
+    reasoning_effort: str = setting(
+        "How long a reasoning model thinks, such as low or high. Give '' to leave this setting out of the requests.",
+        "low",
+        group=SERVER,
+        metavar="EFFORT",
+    )
+    max_tokens: int = setting(
+        "The largest number of tokens in a reply, including its reasoning.", 2048, limits=(1, 10**6), group=SERVER
+    )
+    structured: bool = setting(
+        "Ask the server to make each reply follow a JSON schema. This helps small models.", False, group=SERVER
+    )
+    workers: int = setting("The number of requests to send at the same time.", 16, limits=(1, 512), group=SERVER)
+    timeout: float = setting(
+        "The number of seconds to wait for a reply from the server.", 300, limits=(0.01, 86_400), group=SERVER
+    )
+    max_calls: int | None = setting(
+        "Stop after sending this many requests. With 0, only cached replies are used.",
+        None,
+        limits=(0, 10**12),
+        group=SERVER,
+    )
+    dry_run: bool = setting(
+        "Print a sample prompt, and an upper estimate of the calls and tokens that the run needs. Nothing is sent.",
+        False,
+        group=SERVER,
+    )
 
     def checked(self) -> Self:
         if len(self.model) not in (1, 2):
-            raise InputError("give one --model, by the name that the server knows, or two: Alice's and Bob's")
+            raise InputError(
+                f"the command names {len(self.model)} models. "
+                "Using the names that the server knows, give one --model, or two for Alice and Bob."
+            )
         if len(self.model) == 2 and self.agents != 2:
-            raise InputError(f"two names in --model need two agents, not --agents {self.agents}: give one name")
+            raise InputError(f"two names in --model need two agents, but --agents is {self.agents}. Give one name.")
         check_product(10**7, agents=self.agents, rounds=self.rounds, n_test=self.n_test, rollouts=self.rollouts)
         try:
             return replace(self, base_url=llm.resolve_url(self.base_url))
@@ -103,7 +160,7 @@ def run(settings: Settings, folder: Path) -> Results:
         first = clients[settings.model[0]]  # the clients share their counts
         try:
             results = runs.over_seeds(settings.seed, lambda seed: run_seed(settings, seed, given, clients, saved, logs))
-        except BaseException:  # a run that stops keeps its conversations so far, beside any finished run's
+        except BaseException:  # save the conversations so far, without overwriting those of a finished run
             write_logs(logs, folder, ".partial.csv")
             runs.publish(folder)
             usage = first.usage
@@ -128,7 +185,7 @@ def run_seed(
         log = logs[runs.seeded_name(arm.slug, seed, settings.seed)] = Log()
         before = Counter(so_far)
         talk = walk(speakers_for(arm, settings, seed, clients, saved, log), arm, test, settings.rollouts, seed)
-        if not np.isnan(talk.forecasts).all():  # an arm without one readable reply has no success rate, not one of 0
+        if not np.isnan(talk.forecasts).all():  # with no readable reply, the success rate is unknown rather than 0
             played[arm] = talk
         usage.append({"arm": str(arm)} | {name: so_far[name] - before[name] for name in USAGE})
         if arm.protocol in ("prob", "sampled"):
@@ -146,7 +203,10 @@ def run_seed(
 
 
 def walk(speakers: list[Speaker], arm: Arm, mazes: Mazes, rollouts: int, seed: int) -> Talk:
-    """Step along the solutions. A rollout goes on while some round's decisions have all been right."""
+    """Hold a conversation at each step of each solution.
+
+    Each round is scored as if its decisions moved the walker, so a rollout ends once every round has made a mistake.
+    """
     steps = mazes.steps
     forecasts = np.full((len(speakers), rollouts, len(steps.move), 4), np.nan)
     alive = np.ones((len(speakers), rollouts, len(mazes.walls)), bool)
@@ -162,13 +222,13 @@ def walk(speakers: list[Speaker], arm: Arm, mazes: Mazes, rollouts: int, seed: i
             is_right = (said.argmax(2) == steps.move[step]) & ~np.isnan(said[..., 0])
             alive[:, rollout, steps.maze[step]] &= is_right
             progress.update(t + 1)
-    return Talk(forecasts, messages=forecasts)  # a reply's forecast is what it says: for a move, one-hot
+    return Talk(forecasts, messages=forecasts)  # a model sends its forecast, which is one-hot for a single move
 
 
 def speakers_for(
     arm: Arm, settings: Settings, seed: int, clients: Clients, saved: SavedCalibrators, log: Log
 ) -> list[Speaker]:
-    """The chat model in each round, with the arm's repair."""
+    """Return a chat speaker for each round, with the arm's repair applied to its reports."""
     speakers = []
     for k, model in enumerate(models_by_round(arm, settings), 1):
         speaker = llm.speaker(
@@ -188,13 +248,13 @@ def speakers_for(
         return [collabgap.reporting(speaker, llm.rare_action_rule) for speaker in speakers]
 
     calibration = source(settings, seed).draw("calibrate", settings.n_calibrate)
-    steps = np.arange(len(calibration.steps.move))  # every step: these mazes are never cut short
+    steps = np.arange(len(calibration.steps.move))  # every step is used, even after a wrong move
     views = situations(arm, calibration, "calibrate", seed, np.zeros_like(steps), steps)
     with printing.Progress(f"{arm}, calibrating round", len(speakers)) as progress:
 
         def fit_repair(reports: np.ndarray, previous: np.ndarray | None) -> Retelling:
             if np.isnan(reports).all():
-                raise InputError(f"{arm}: no reply was readable, so no calibrator can be fitted. {advice(settings)}")
+                raise InputError(f"no reply was readable, so no calibrator can be fitted for {arm}. {advice(settings)}")
             calibrator = saved.calibrator(arm, seed, reports, calibration.steps.move, previous)
             log.repairs.append(arms.as_repair(calibrator, arm))
             progress.update(len(log.repairs))
@@ -204,7 +264,7 @@ def speakers_for(
 
 
 class Draw(NamedTuple):
-    """Which conversation a situation belongs to. It also keeps the rollouts' replies apart in the cache."""
+    """Says which rollout a situation belongs to. It is part of the cache key, so rollouts get independent replies."""
 
     seed: int
     part: str  # test or calibrate
@@ -214,7 +274,7 @@ class Draw(NamedTuple):
 
 @dataclass(frozen=True)
 class Step(llm.Situation):
-    """A situation with its correct move, which is for the log. No prompt shows it."""
+    """A situation with its correct move. The correct move is only for the log, and no prompt shows it."""
 
     label: int = 0
 
@@ -222,7 +282,7 @@ class Step(llm.Situation):
 def situations(
     arm: Arm, mazes: Mazes, part: str, seed: int, rollouts: np.ndarray, steps: np.ndarray
 ) -> list[list[Step]]:
-    """Each agent's situation in each conversation. Conversation i is about steps[i], in rollouts[i]."""
+    """Return each agent's situation in each conversation. Conversation i is about steps[i], in rollouts[i]."""
 
     def situation(view: np.ndarray, rollout: int, step: int) -> Step:
         moves_so_far = [maze.MOVES[move] for move in mazes.steps.move[step - mazes.moves_made[step] : step]]
@@ -250,12 +310,12 @@ def list_arms(settings: Settings) -> list[Arm]:
 
 
 def stored_arms(settings: Settings) -> list[Arm]:
-    """The arms of the finished run in --out, if that is this same experiment."""
+    """Return the arms of the finished run in --out, if that run had the same settings."""
     try:
         results = runs.load(settings.out)
     except InputError:
         return []
-    free = {"out", "workers", "timeout", "max_calls", "dry_run"}  # these change no result
+    free = {"out", "workers", "timeout", "max_calls", "dry_run"}  # these settings do not change the results
     today = runs.config("llm", settings)
     is_same = all(value == today.get(name) for name, value in results["config"].items() if name not in free)
     return [Arm.of(row) for row in results["rows"]] if is_same else []
@@ -281,12 +341,12 @@ def advice(settings: Settings) -> str:
     return "A reply must end with its answer, so try a higher --max-tokens, or a run with --structured."
 
 
-# Ours: paying for nothing twice
+# Our additions: caching the replies, replaying a run, and estimating its cost
 
 
 @contextmanager
 def connected(settings: Settings) -> Iterator[Clients]:
-    """A client for each model. They share one cache, and one count of their usage, which --max-calls limits."""
+    """Yield a client for each model. They share one cache and one usage count, so --max-calls limits their total."""
     cache = runs.home(settings.out) / "replies.sqlite"
     client_class = migrate.Client if migrate.has_old_replies(cache) else llm.Client
     try:
@@ -316,7 +376,7 @@ def connected(settings: Settings) -> Iterator[Clients]:
 
 
 def replay(settings: Settings, results: Results, chosen: list[Arm], test: Mazes) -> Played:
-    """For the show command: the first rollout of these arms, from the cache alone."""
+    """Replay the first rollout of the chosen arms from the cache, for the show command. No request is sent."""
     seed = settings.seed[0]
     saved = SavedCalibrators(settings.out, settings.calibrator, settings.digits, results.get("calibrator_code", ""))
     played = {}
@@ -325,12 +385,14 @@ def replay(settings: Settings, results: Results, chosen: list[Arm], test: Mazes)
             for arm in chosen:
                 played[arm] = walk(speakers_for(arm, settings, seed, clients, saved, Log()), arm, test, 1, seed)
         except llm.CallLimit:
-            raise InputError(f"{settings.out} lacks replies that this needs: run its llm command again first") from None
+            raise InputError(
+                f"{settings.out} lacks replies that the show command needs. Run its llm command again first."
+            ) from None
     return played
 
 
 def dry_run(settings: Settings) -> str:
-    """A sample prompt, and each arm's calls if no maze is lost and every reply is readable."""
+    """Return a sample prompt, and the calls that each arm needs if no maze is lost and every reply is readable."""
     given = maze_sets.read(settings.test_mazes, settings.size)
     tests = [test_set(settings, seed, given) for seed in settings.seed]
     calibrations = [source(settings, seed).draw("calibrate", settings.n_calibrate) for seed in settings.seed]
@@ -351,22 +413,23 @@ def dry_run(settings: Settings) -> str:
         counts[arm] = np.array([calls, calls * tokens_in, calls * settings.max_tokens])
 
     calls, tokens_in, tokens_out = np.sum(list(counts.values()), 0)
-    header = ["arm", "calls", "input tokens", "output tokens"]
+    header = ["condition", "calls", "input tokens", "output tokens"]
     table = printing.table(header, [[arm, *(f"{n:,}" for n in line)] for arm, line in counts.items()])
     return (
         f"A sample prompt:\n\n{sample_prompt(next(iter(counts)))}\n\n{table}\n\n"
-        f"At most {calls:,} calls if every reply is readable, and {calls * settings.attempts:,} if each takes all "
-        f"{settings.attempts} attempts. Lost mazes and cached replies make them fewer.\n"
-        f"At 3 characters a token, they have {tokens_in:,} input tokens, and up to {tokens_out:,} output tokens.\n"
+        f"At most {calls:,} calls are needed if every reply is readable, or {calls * settings.attempts:,} if each "
+        f"reply takes all {settings.attempts} attempts.\nLost mazes and cached replies reduce these numbers.\n"
+        f"At 3 characters a token, {calls:,} calls use {tokens_in:,} input tokens, "
+        f"and up to {tokens_out:,} output tokens.\n"
         "Nothing was sent."
     )
 
 
-# Ours: all that a chat model said in one arm, for its transcript file and the estimate of its bias
+# Our addition: a log of all that a chat model said in one arm, for the transcript and for estimating the model's bias
 
 
 class Said(NamedTuple):
-    """One round of one conversation, as the model spoke it: before any repair."""
+    """What the model said in one round of one conversation, before any repair."""
 
     round: int
     model: str
@@ -377,14 +440,14 @@ class Said(NamedTuple):
 
     @property
     def group(self) -> str:
-        """Conversations about one maze are not independent."""
+        """Name the maze. Conversations about the same maze form a group, because they are not independent."""
         return f"{self.step.draw.part} maze {self.step.draw.maze + 1}"
 
 
 @dataclass
 class Log:
     said: list[Said] = field(default_factory=list)
-    repairs: list[Retelling] = field(default_factory=list)  # one for each round that has one so far
+    repairs: list[Retelling] = field(default_factory=list)  # the repair of each round, as far as they are fitted
 
     def recording(self, speaker: Speaker, k: int, model: str) -> Speaker:
         def speak(steps: Sequence[Step], received: Any) -> tuple[np.ndarray, Any]:
@@ -397,7 +460,7 @@ class Log:
         return speak
 
     def by_round(self) -> Iterator[tuple[int, list[Said], np.ndarray, Any]]:
-        """Each round's number and entries, and their forecasts and received messages as arrays."""
+        """Yield each round's number and entries, and their forecasts and received messages as arrays."""
         for k in sorted({said.round for said in self.said}):
             entries = [said for said in self.said if said.round == k]
             heard = [said.received for said in entries]
@@ -423,7 +486,7 @@ class Log:
                 ]
 
     def biases(self) -> Iterator[Row]:
-        """c and λ of the model's own reports in each round, from the first rollout: the others repeat its labels."""
+        """Estimate c and λ of each round's raw reports. Use only the first rollout, as the others repeat its labels."""
         first_rollout = Log([said for said in self.said if said.step.draw.rollout == 0])
         for k, entries, forecasts, received in first_rollout.by_round():
             labels = np.array([said.step.label for said in entries])
@@ -434,7 +497,7 @@ class Log:
 
 
 def write_logs(logs: dict[str, Log], folder: Path, suffix: str) -> None:
-    """A transcript file for each arm: what was sent under p_, and the model's own report under raw_p_."""
+    """Write each arm's transcript. The p_ columns hold what was sent, and the raw_p_ columns the model's own report."""
     numbers = [f"{kind}_{move}" for kind in ("p", "raw_p") for move in maze.MOVES]
     header = ["conversation", "round", "label", *numbers, "view", "text", "group", "model"]
     for name, log in logs.items():
@@ -453,11 +516,12 @@ def describe(settings: Settings, results: Results) -> str:
     reached = {row["round"]: row["scored_steps"] for row in results["rows"]}
     counts = [[name(row), *(f"{row[count]:,}" for count in USAGE)] for row in results["usage"]]
     lines = [
-        f"{mazes}, rollouts of each: {settings.rollouts}, {printing.seeds_in_words(settings.seed)}.",
+        f"{mazes}, {printing.seeds_in_words(settings.seed)}. Rollouts of each maze: {settings.rollouts}.",
         printing.parts_used(results["config"]),
-        f"Losses are on the steps that all arms reached: by round, {', '.join(map(str, reached.values()))}.\n",
+        "Losses are measured on the steps that every condition reached. "
+        f"The numbers of those steps by round are {', '.join(map(str, reached.values()))}.\n",
         printing.success_table(results["rows"]),
-        printing.table(["arm", *USAGE], counts) + "\n",
+        printing.table(["condition", *USAGE], counts) + "\n",
     ]
     for arm_name in dict.fromkeys(map(name, results["bias"])):
         estimates = [row for row in results["bias"] if name(row) == arm_name]
@@ -475,11 +539,11 @@ def describe(settings: Settings, results: Results) -> str:
         if arm not in scored:
             lines.append(printing.printable(f"{arm}: no reply was readable, so there is no success rate."))
     if lost := sum(row["lost"] for row in results["usage"]):
-        lines.append(f"{lost:,} conversations ended without a readable reply. Scored ones count as failures.")
+        lines.append(f"{lost:,} conversations ended without a readable reply. On a scored maze, that is a failure.")
     for reason, count in results["rejections"].items():
         lines.append(printing.printable(f"The server rejected {count:,} prompts: {reason}"))
-    if dropped := [name for name in results["dropped"] if name != "max_tokens"]:  # that one is only renamed
-        lines.append(f"Not taken by this server, and not sent: {', '.join(dropped)}.")
+    if dropped := [name for name in results["dropped"] if name != "max_tokens"]:  # max_tokens is only renamed
+        lines.append(f"The server does not accept these settings, so they were not sent: {', '.join(dropped)}.")
     return "\n".join([*lines, *what_was_reused(results["reused"]), printing.summary(results["rows"], shares=[])])
 
 
@@ -489,7 +553,7 @@ def what_was_reused(count: dict[str, int]) -> Iterator[str]:
     if count["earlier_calibrators"]:
         yield (
             f"An earlier release fitted {count['earlier_calibrators']:,} of them. To fit them again, delete the folder "
-            "calibrators in --out. The prompts then change, so that costs new requests."
+            "calibrators in --out. New calibrators change the prompts, so the run will send new requests."
         )
     if count["earlier_readings"]:
         yield f"Replayed {count['earlier_readings']:,} replies as an earlier release read them."
