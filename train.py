@@ -1,9 +1,9 @@
-"""The experiments of "Narrowing the Collaboration Gap, Probably", one command each.
+"""Run the experiments of "Narrowing the Collaboration Gap, Probably". Each experiment is one command.
 Start with: python train.py maze --protocol prob --calibrate conv
 """
 
 # This file turns a command line into an experiment's settings. Start reading the experiments at experiments/mazes.py.
-# Each command imports its own experiment, so that those which train no network need no torch.
+# Each command imports its own experiment, so that the commands which train no network run without torch.
 
 from __future__ import annotations
 
@@ -26,13 +26,18 @@ from experiments.settings import EXPERIMENT, GROUPS, InputError, flag, is_first_
 
 
 def _maze(line: _CommandLine) -> None:
-    """Section 5.1: train a network for each round, and score honest, biased and calibrated talk about mazes.
+    """Train agents that solve mazes by talking, and score them (Section 5.1).
 
-    maze --protocol prob --calibrate conv                                  the main result
-    maze --protocol prob action --calibrate self conv --anchoring 0 0.5    Figures 4 and 5
+    Each round has its own network. The agents are scored with honest reports, with
+    biased reports, and, if you give --calibrate, with calibrated reports.
 
-    The network is a small GPT by default, and our faster grid network under --preset laptop.
-    Trained rounds are saved in --out, so another bias needs no training, and a stopped run goes on.
+    For the main result, and then for Figures 4 and 5:
+      python train.py maze --protocol prob --calibrate conv
+      python train.py maze --protocol prob action --calibrate self conv --anchoring 0 0.5
+
+    The network is a small GPT by default, and our faster grid network with --preset laptop.
+    The trained networks are saved in --out, so you can try another bias without training
+    again. If a run stops, the same command continues it.
     """
     from experiments import maze_report, maze_settings, mazes
 
@@ -41,10 +46,14 @@ def _maze(line: _CommandLine) -> None:
 
 
 def _parity(line: _CommandLine) -> None:
-    """Sections 3 and 4: chained parity, measured beside the theorems.
+    """Compare measurements on the chained parity task with the theorems (Sections 3 and 4).
 
-    parity --alphas 0.2 0.15 0.1 --protocol prob action        Theorems 3.2 and 3.3
-    parity --model oracle gpt --protocol prob action           Figure 3
+    Each agent sees only some of a sequence of random bits, and the probability of the
+    label depends on all of them. One setting of the bits is called a world.
+
+    For Theorems 3.2 and 3.3, and then for Figure 3:
+      python train.py parity --alphas 0.2 0.15 0.1 --protocol prob action
+      python train.py parity --model oracle gpt --protocol prob action
     """
     from experiments import chained_parity
 
@@ -53,7 +62,7 @@ def _parity(line: _CommandLine) -> None:
 
 
 def _warmup(line: _CommandLine) -> None:
-    """Appendix B: two bits, where an action says nothing and a probability says all."""
+    """Run the two-bit example, in which a probability reveals what an action hides (Appendix B)."""
     from experiments import chained_parity
 
     settings = line.settings({"default": chained_parity.WarmUp()})
@@ -61,16 +70,20 @@ def _warmup(line: _CommandLine) -> None:
 
 
 def _llm(line: _CommandLine) -> None:
-    """Section 5.2: mazes with a chat model, on any OpenAI-compatible server.
+    """Score chat models that solve mazes by talking, on any OpenAI-compatible server (Section 5.2).
 
-    llm --model MODEL --base-url URL --protocol prob --calibrate conv rare --dry-run
-    llm --model ALICE BOB --base-url URL --protocol prob action solo      two unlike models
+    To see a prompt and the size of a run, without sending anything:
+      python train.py llm --model MODEL --base-url URL --protocol prob --calibrate conv rare --dry-run
+    To let two different models talk to each other:
+      python train.py llm --model ALICE BOB --base-url URL --protocol prob action solo
 
-    The key is read from OPENAI_API_KEY. Replies are cached in --out, so a stopped run goes on.
+    The API key is read from OPENAI_API_KEY. The replies are cached in --out, so if a run
+    stops, the same command continues it.
     """
     from experiments import chat
 
-    settings = line.settings(chat.PRESETS, "paper has the paper's MLP as its calibrator, and smoke is tiny")
+    about = "laptop uses our tuned calibrator, and paper uses the paper's MLP. smoke is a tiny run for testing."
+    settings = line.settings(chat.PRESETS, about)
     if settings.dry_run:
         print(chat.dry_run(settings))
     else:
@@ -78,13 +91,18 @@ def _llm(line: _CommandLine) -> None:
 
 
 def _calibrate(line: _CommandLine) -> None:
-    """Measure and repair the bias in your own transcripts.
+    """Measure and repair the bias in a log of your own agents' conversations.
 
-    calibrate examples/conversations.csv
-    calibrate NEW.csv --extend runs/calibrate/deploy.json        fit the next round, on a log made with that file
-    calibrate OTHER.csv --apply runs/calibrate/calibrators.json
+    A log is a CSV or JSON Lines file with one row for each message. It has the columns
+    conversation, round, label (the correct action), optionally speaker, and either
+    p_<action> for each action, or answer and confidence.
 
-    The columns are conversation, round, label, and p_<action> for each action.
+    To fit calibrators on a log:
+      python train.py calibrate examples/conversations.csv
+    To fit the next round, on a new log that was recorded with deploy.json in use:
+      python train.py calibrate NEW.csv --extend runs/calibrate/deploy.json
+    To apply saved calibrators to another log:
+      python train.py calibrate OTHER.csv --apply runs/calibrate/calibrators.json
     """
     from experiments import log_report, own_data
 
@@ -92,16 +110,17 @@ def _calibrate(line: _CommandLine) -> None:
 
 
 def _show(line: _CommandLine) -> None:
-    """Figure 12: one conversation of the finished maze or llm run in --out."""
+    """Show one conversation from a finished maze, sweep or llm run (Figure 12)."""
     from experiments import show
 
     show.run(line.settings({"default": show.Settings()}))
 
 
 def _sweep(line: _CommandLine) -> None:
-    """Map where bias and rounding hurt the maze agents, and what each calibration wins back.
+    """Measure how much each bias or rounding hurts the maze agents, and how much calibration helps.
 
-    Without --out and --models, it uses the agents that the maze command saved in runs/maze.
+    Unless you give --out or --models, the sweep reuses the agents that the maze command
+    saved in runs/maze.
     """
     from experiments import maze_settings, mazes, sweep
 
@@ -113,7 +132,7 @@ def _sweep(line: _CommandLine) -> None:
 
 
 def _claims(line: _CommandLine) -> None:
-    """Check every result of the paper that needs no chat model."""
+    """Check each result of the paper that needs no chat model, and say whether it holds here."""
     from experiments import claims, maze_settings
 
     settings = line.settings(claims.PRESETS, f"On mazes, {maze_settings.ABOUT_PRESETS}")
@@ -121,11 +140,12 @@ def _claims(line: _CommandLine) -> None:
 
 
 def _plot(line: _CommandLine) -> None:
-    """Draw the figures again from the results.json in --out."""
-    line.parser.add_argument("--out", default="runs/maze", help="the folder of the finished run (default: runs/maze)")
+    """Draw the figures of a finished run again, from its results.json."""
+    about = "The folder of the finished run. (default: runs/maze)"
+    line.parser.add_argument("--out", default="runs/maze", metavar="FOLDER", help=about)
     out = line.parser.parse_args(line.words).out
     if not Path(out).is_dir():
-        raise InputError(f"{out} does not exist: run an experiment first, or name its folder with --out")
+        raise InputError(f"{out} does not exist. Either run an experiment first, or name a run's folder with --out.")
     with runs.writing(out) as new:
         results = runs.load(out)
         drawn = _draw(new, results)
@@ -149,7 +169,7 @@ _COMMANDS = {
 def _experiment(
     command: str, settings: Any, run: Callable[[Any, Path], Results], describe: Callable[[Any, Results], str]
 ) -> None:
-    """run() writes any files of its own into the directory that it is given. The figures and results.json join them."""
+    """Run an experiment, print its table, and save its figures and results.json beside any files that run() wrote."""
     start = time.monotonic()
     with runs.writing(settings.out) as new:
         results = run(settings, new)
@@ -158,7 +178,7 @@ def _experiment(
         try:
             drawn = _draw(new, results)
             runs.save(new, results)
-        finally:  # whatever the disk does, the table is shown
+        finally:  # print the table even if saving fails
             if is_first_process():
                 print(describe(settings, results), flush=True)
     written = ", ".join(["results.json", *drawn])
@@ -173,34 +193,34 @@ def _draw(folder: Path, results: Results) -> list[str]:
     return figures.draw(folder, results)
 
 
-_OUT_OF_MEMORY = "out of memory|allocate memory|not enough memory"  # torch has no one class of error for that
+_OUT_OF_MEMORY = "out of memory|allocate memory|not enough memory"  # torch has no single exception class for this
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command, and return its exit status. Bad input gets one line, and a bug gets its traceback."""
+    """Run one command, and return its exit status. Bad input prints a one-line error, and a bug prints a traceback."""
     for stream in sys.stdout, sys.stderr:
-        if isinstance(stream, io.TextIOWrapper):  # files and pipes get UTF-8, and a poor console shows "?"
+        if isinstance(stream, io.TextIOWrapper):  # write UTF-8 to files, and "?" where a console lacks a character
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
     try:
         try:
             line = _CommandLine(sys.argv[1:] if argv is None else argv)
             _COMMANDS[line.command](line)
         finally:
-            sys.stdout.flush()  # so that a closed pipe shows here
+            sys.stdout.flush()  # so that a closed pipe raises its error here
     except InputError as error:
         return _refuse(str(error))
-    except BrokenPipeError:  # the reader has gone, as `head` does. Python would complain of it again as it exits.
+    except BrokenPipeError:  # a reader such as `head` has closed the pipe. Stop Python from reporting that on exit.
         for stream in sys.stdout, sys.stderr:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         return 141
     except OSError as error:
-        return _refuse(f"{error.filename}: {error.strerror}: check the path and its disk")
+        return _refuse(f"{error.filename}: {error.strerror}. Check the path and its disk.")
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not re.search(_OUT_OF_MEMORY, str(error)):
             raise
-        return _refuse(f"out of memory ({str(error)[:200]}): use smaller sizes")
+        return _refuse(f"out of memory ({str(error)[:200]}). Run the command again with smaller sizes.")
     except KeyboardInterrupt:
-        print("Stopped. The same command goes on from what was saved.", file=sys.stderr)
+        print("Stopped. Run the same command again to continue from what was saved.", file=sys.stderr)
         return 130
     except SystemExit as stop:
         return int(stop.code or 0)
@@ -213,15 +233,16 @@ def _refuse(message: str) -> int:
 
 
 def load_agents(folder: str | Path, protocol: str = "prob", device: str = "cpu") -> list[Callable[[Any, Any], Any]]:
-    """The honest speakers of a finished maze run, one for each round, for collabgap.converse. Nothing is trained.
+    """Load the honest speakers of a finished maze run, one for each round, for collabgap.converse. Nothing is trained.
 
-    They take maze.views() of that run's size. Of several seeds, the first is loaded. `device` is as for --device.
+    The speakers take maze.views() of mazes of that run's size. If the run had several seeds, the first seed's speakers
+    are loaded. `device` takes the same values as --device.
     """
     from experiments import maze_settings, mazes
 
     results = runs.load(folder)
     if results["config"]["command"] not in ("maze", "sweep"):
-        raise InputError(f"{folder} holds a {results['config']['command']} run: name the folder of a maze run")
+        raise InputError(f"{folder} holds a {results['config']['command']} run. Name the folder of a maze run.")
     settings = runs.stored_settings(maze_settings.Settings, results, out=str(folder), device=str(device))
     return mazes.saved_agents(settings, results, protocol)
 
@@ -231,11 +252,11 @@ def load_agents(folder: str | Path, protocol: str = "prob", device: str = "cpu")
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message} (see {self.prog} --help)")
+        raise InputError(f"{message}. See {self.prog} --help")
 
 
 class _CommandLine:
-    """The command's name, the words after it, and a parser for those."""
+    """The command's name, the words that follow the name, and a parser for those words."""
 
     def __init__(self, argv: Sequence[str]) -> None:
         parser = _Parser(description=__doc__, allow_abbrev=False)
@@ -251,7 +272,7 @@ class _CommandLine:
         self.parser = commands.choices[self.command]
 
     def settings(self, presets: dict[str, Any], about_presets: str = "", without: Collection[str] = ()) -> Any:
-        """The chosen preset, by default the first, with the typed flags in place of its values."""
+        """Return the chosen preset (by default the first), with its values replaced by the flags that were typed."""
         default_name, default = next(iter(presets.items()))
         flags = {field.name: field for field in fields(default) if field.metadata and field.name not in without}
         self.parser.usage = "%(prog)s FILE [options]" if "file" in flags else "%(prog)s [options]"
@@ -272,12 +293,15 @@ class _CommandLine:
         for name, field in flags.items():
             need = field.metadata["needs"]
             if name in typed and need and not need.is_met(settings):
-                raise InputError(f"{flag(name)} does nothing in this run: it needs {need.what}")
+                raise InputError(
+                    f"{flag(name)} does nothing in this run, because it needs {need.what}. "
+                    f"Leave {flag(name)} out, or change the other flags."
+                )
         return settings.checked()
 
 
 def _options(field: Field[Any], kind: Any, presets: dict[str, Any]) -> dict[str, Any]:
-    """add_argument's options for a field of this type."""
+    """Return the options of add_argument for a field of this type."""
     options: dict[str, Any] = {"help": field.metadata["help"] + _default(field.name, presets)}
     if kind is bool:
         is_ever_on = any(getattr(preset, field.name) for preset in presets.values())
@@ -293,15 +317,15 @@ def _options(field: Field[Any], kind: Any, presets: dict[str, Any]) -> dict[str,
     def number(text: str) -> float:
         if not low <= kind(text) <= high:
             end = "up" if high == math.inf else f"to {high:,}"
-            raise argparse.ArgumentTypeError(f"{text} is out of range: use a number from {low:,} {end}")
+            raise argparse.ArgumentTypeError(f"{text} is out of range. Use a number from {low:,} {end}")
         return kind(text)
 
-    number.__name__ = kind.__name__  # argparse names it in its errors
+    number.__name__ = kind.__name__  # argparse prints this name in its errors
     return options | {"type": number, "metavar": "N" if kind is int else "X"}
 
 
 def _default(name: str, presets: dict[str, Any]) -> str:
-    """For --help: the value in the default preset, if it has one."""
+    """Describe a setting's value in the default preset, for --help. An empty value is not shown."""
     value = getattr(next(iter(presets.values())), name)
     if not value and name != "seed":
         return ""

@@ -1,6 +1,7 @@
-"""An arm is one way to hold the conversation: who speaks, by which protocol, with which bias and which repair.
+"""The conditions of an experiment, and their scores.
 
-A row of results.json holds the scores of one arm at one round, with one seed.
+The code calls a condition an arm. An arm says who speaks, what they send, and how their reports are biased and
+repaired. A row of results.json holds the scores of one arm at one round, with one seed.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ Row = dict[str, Any]
 Results = dict[str, Any]  # what results.json holds
 
 PROTOCOL_NAMES = {"prob": "probabilities", "action": "actions", "full": "full response"}
-LEAST_LOSS = 0.02  # a share of a smaller loss in success would be mostly noise
+LEAST_LOSS = 0.02  # if a bias lowers success by less than this, the share that is won back is mostly noise
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class Arm:
     anchoring: float = 0.0
     round_to: int | None = None
     calibrate: str = "none"
-    solo_of: str = ""  # where two chat models talk, each also plays solo: as "alice" and as "bob"
-    raw: bool = False  # the parity oracle's biased report is taken as it is. Without this, App. D's receiver snaps it.
+    solo_of: str = ""  # if two different chat models talk, this says which of them plays alone: "alice" or "bob"
+    raw: bool = False  # if true, the parity oracle's biased report is sent as it is, and not snapped as in App. D
 
     @staticmethod
     def of(row: Row) -> Arm:
@@ -62,12 +63,12 @@ class Arm:
         return previous if self.calibrate == "conv" else None
 
     def speaker(self, k: int, agents: Sequence[str]) -> str:
-        """Who speaks after k rounds, such as "2 Bob"."""
+        """Name the round that follows k rounds, and its speaker. For example, k = 1 gives "2 Bob"."""
         return f"{k + 1} {self.solo_of.title() or agents[k % len(agents)]}"
 
     @property
     def slug(self) -> str:
-        """For file names: prob-c0.3-a0.5-conv."""
+        """The arm's name in file names, such as prob-c0.3-a0.5-conv."""
         parts = [self.protocol]
         if self.solo_of:
             parts.append(self.solo_of)
@@ -105,7 +106,7 @@ def list_arms(
     repairs: Sequence[str],
     decimals: Sequence[int] = (),
 ) -> list[Arm]:
-    """Each protocol as it is. Then each distortion of the probabilities, without a repair and with each."""
+    """List an honest arm for each protocol, and then each distortion of the probabilities with and without repairs."""
     arms = [Arm(model, protocol) for protocol in protocols]
     if "prob" in protocols:
         distorted = [Arm(model, "prob", c, anchoring) for c, anchoring in product(confidences, anchorings)]
@@ -125,7 +126,7 @@ def as_repair(calibrator: calibrate._Round, arm: Arm) -> collabgap.Retelling:
 
 
 def as_sent(speaker: collabgap.Speaker) -> collabgap.Speaker:
-    """The speaker with its message as its forecast. The two differ only if you have edited PROTOCOLS["prob"]."""
+    """Replace the speaker's forecast with its message. The two differ only if you have edited PROTOCOLS["prob"]."""
 
     def speak(view: np.ndarray, received: np.ndarray | None) -> collabgap.Turn:
         _, message = speaker(view, received)
@@ -139,8 +140,8 @@ def checked_message(turn: collabgap.Turn, protocol: str) -> np.ndarray:
     is_array = isinstance(message, np.ndarray) and message.shape == turn.forecast.shape
     if not is_array or not ((message >= 0) & (message <= 1.001)).all():
         raise InputError(
-            f"a network cannot read the messages of --protocol {protocol}: "
-            "it takes an array with a number from 0 to 1 for each action"
+            f"a network cannot read the messages of --protocol {protocol}. "
+            "Use a protocol that sends an array with a number from 0 to 1 for each action."
         )
     return message
 
@@ -148,7 +149,7 @@ def checked_message(turn: collabgap.Turn, protocol: str) -> np.ndarray:
 def fit_calibrators(
     speakers: list[collabgap.Speaker], arm: Arm, views: list[np.ndarray], labels: np.ndarray, kind: str, seed: int
 ) -> list[Fitted]:
-    """§4: a calibrator for each round, fitted on conversations about these views."""
+    """§4: fit a calibrator for each round, on conversations about these views."""
     calibrators = []
 
     def fit(reports: np.ndarray, previous: np.ndarray | None) -> collabgap.Retelling:
@@ -162,7 +163,7 @@ def fit_calibrators(
 def calibrated(
     speakers: list[collabgap.Speaker], arm: Arm, calibrators: Sequence[calibrate._Round]
 ) -> list[collabgap.Speaker]:
-    """§4: each round's reports pass through its calibrator."""
+    """§4: pass each speaker's reports through the calibrator of its round."""
     rounds = zip(speakers, calibrators, strict=True)
     return [collabgap.reporting(speaker, as_repair(calibrator, arm)) for speaker, calibrator in rounds]
 
@@ -171,7 +172,7 @@ def calibrated(
 
 
 class Talk(NamedTuple):
-    """One arm's conversations. Both have shape (rounds, rollouts, steps, 4), and are NaN where nothing was said."""
+    """One arm's conversations. Both arrays have shape (rounds, rollouts, steps, 4), with NaN where nothing was said."""
 
     forecasts: np.ndarray
     messages: np.ndarray
@@ -182,7 +183,7 @@ Calibrators = dict[Arm, Sequence[calibrate._Round]]  # one for each round of eac
 
 
 def score(played: Played, mazes: Mazes) -> list[Row]:
-    """Success on all mazes, and losses on the steps that every arm reached. Only chat models stop short of all."""
+    """Score success on all mazes, and the losses on the steps that every arm reached. Only chat models miss steps."""
     rows = []
     for arm, (forecasts, messages) in played.items():
         for k, forecast in enumerate(forecasts):
@@ -195,7 +196,7 @@ def score(played: Played, mazes: Mazes) -> list[Row]:
                 "success_ci": mazes.interval(success),
                 "scored_steps": int(reached.sum()),
             }
-            if not np.isnan(forecast).any():  # it needs every step, and a chat model stops at its first wrong move
+            if not np.isnan(forecast).any():  # this score needs every step, but a chat model stops at a wrong move
                 row["success_sampled"] = mazes.success_sampled(forecast).mean()
             if reached.any():
                 labels = np.broadcast_to(mazes.steps.move, reached.shape)[reached]
@@ -206,7 +207,7 @@ def score(played: Played, mazes: Mazes) -> list[Row]:
 
 
 def as_distribution(message: np.ndarray) -> np.ndarray:
-    """A protocol may send numbers that do not sum to 1. They are scaled to that sum, and all zeros become uniform."""
+    """Scale each message to sum to 1, because a protocol need not do so. A message of all zeros becomes uniform."""
     weights = np.where(message.any(-1, keepdims=True), message, 1).astype(float)
     return weights / weights.sum(-1, keepdims=True)
 
@@ -216,7 +217,7 @@ def losses(p: np.ndarray, y: np.ndarray, prev: np.ndarray | None) -> Row:
     row["calibration_loss"] = calibrate.calibration_loss(p, y, prev)
     row["calibration_floor"] = calibrate.calibration_floor(p, prev)
 
-    # Reliability curves, apart for the action that the previous message favoured and for the others
+    # One reliability curve is for the action that the previous message favoured, and one is for the other actions.
     actions = np.arange(p.shape[1])
     is_correct = y[:, None] == actions  # (rows, actions)
     favoured = np.zeros(p.shape, bool) if prev is None else prev.argmax(1)[:, None] == actions
@@ -226,7 +227,7 @@ def losses(p: np.ndarray, y: np.ndarray, prev: np.ndarray | None) -> Row:
 
 
 def binned(forecast: np.ndarray, is_correct: np.ndarray) -> list[list[float]]:
-    """[mean forecast, frequency, count] for each of ten bins that holds a forecast."""
+    """Sort the forecasts into ten bins, and return [mean forecast, frequency, count] for each bin that is not empty."""
     bins = (forecast * 10).astype(int).clip(max=9)
     points = []
     for number in np.unique(bins):
@@ -237,14 +238,14 @@ def binned(forecast: np.ndarray, is_correct: np.ndarray) -> list[list[float]]:
 
 
 def repair_pairs(arms: Collection[Arm]) -> list[tuple[Arm, Arm]]:
-    """Each two arms that differ in their repair alone, with the one that should be better first."""
+    """List the pairs of arms that differ only in their repair. The arm that should do better comes first."""
     pairs = [(a, b) for a, b in combinations(arms, 2) if a.uncalibrated == b.uncalibrated]
     return [(b, a) if a.calibrate == "none" or b.calibrate == "conv" else (a, b) for a, b in pairs]
 
 
 def chat_figures(arms: Collection[Arm]) -> dict[str, tuple[Arm, Arm]]:
-    """§5.2's figures that these arms can show. Each sets calibrated probabilities against another arm."""
-    model = max((arm.model for arm in arms), key=len)  # of two models, a solo arm names one
+    """List the figures of §5.2 that these arms can show. Each compares calibrated probabilities with another arm."""
+    model = max((arm.model for arm in arms), key=len)  # if two models talk, a solo arm names only one of them
     calibrated = Arm(model, "prob", calibrate="conv")
     rivals = {
         "Figure 7: calibration against the rare-action rule": Arm(model, "prob", calibrate="rare"),
@@ -255,7 +256,7 @@ def chat_figures(arms: Collection[Arm]) -> dict[str, tuple[Arm, Arm]]:
 
 
 def differences(played: Played, mazes: Mazes, pairs: list[tuple[Arm, Arm]]) -> list[Row]:
-    """Paired differences in the last round's success."""
+    """For each pair of arms, compare the last round's success maze by maze."""
     rows = []
     for arm, other in pairs:
         gain = mazes.success(played[arm].forecasts[-1]) - mazes.success(played[other].forecasts[-1])
@@ -264,7 +265,7 @@ def differences(played: Played, mazes: Mazes, pairs: list[tuple[Arm, Arm]]) -> l
 
 
 def won_back(played: Played, mazes: Mazes) -> list[Row]:
-    """For each repaired arm, the share of the distortion's loss in the last round's success that it wins back."""
+    """A distortion lowers the last round's success. Compute the share of that drop which each repair wins back."""
     success = {arm: mazes.success(talk.forecasts[-1]) for arm, talk in played.items()}
     rows = []
     for arm in played:
@@ -277,7 +278,7 @@ def won_back(played: Played, mazes: Mazes) -> list[Row]:
 
 
 def share_won_back(gain: np.ndarray, loss: np.ndarray) -> np.ndarray:
-    """A value for each maze. Their mean is the mean gain over the mean loss, and has that ratio's standard error."""
+    """Return a value for each maze. Their mean is mean gain / mean loss, and has the standard error of that ratio."""
     share = gain.mean() / loss.mean()
     influence = (gain - share * loss) / loss.mean()  # the delta method: how each maze moves the ratio
     return share + influence
@@ -287,7 +288,7 @@ def share_won_back(gain: np.ndarray, loss: np.ndarray) -> np.ndarray:
 
 
 def curves(rows: list[Row]) -> dict[Arm, list[Row]]:
-    """Each arm's rows, one a round, with the seeds averaged."""
+    """Group the rows by arm, with one row for each round. Several seeds are averaged."""
     grouped: dict[Arm, dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         grouped[Arm.of(row)][row.get("round", 0)].append(row)
@@ -295,7 +296,7 @@ def curves(rows: list[Row]) -> dict[Arm, list[Row]]:
 
 
 def averaged(rows: list[Row]) -> Row:
-    """One row from several seeds' rows: each measurement's mean, and its range in place of its interval."""
+    """Merge several seeds' rows into one row of means. The range over the seeds replaces each interval."""
     mean = dict(rows[0])
     for name, value in rows[0].items():
         if isinstance(value, float) and len(rows) > 1:
@@ -307,7 +308,7 @@ def averaged(rows: list[Row]) -> Row:
 
 
 def headline(rows: list[Row]) -> Arm:
-    """The arm that a run is most about: conversation calibration first, then both biases, then the most damage."""
+    """Choose the arm for the summary. Prefer conversation calibration, then anchoring, then the most harmful bias."""
     solved = {arm: curve[-1]["success"] for arm, curve in curves(rows).items()}
 
     def rank(arm: Arm) -> tuple[float, ...]:

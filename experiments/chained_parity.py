@@ -1,6 +1,7 @@
-"""§3, §4 and App. B to D: the warm-up and chained parity, measured beside the theorems.
+"""§3, §4 and App. B to D: measure the warm-up and chained parity, and compare the results with the theorems.
 
-The exact Bayes agent plays the theorems, and small GPTs play Figure 3.
+The theorems are checked with the exact Bayes agent, which is called the oracle. Figure 3 uses small GPTs.
+A world is one setting of all the bits, and p* is the true probability of y = 1 in that world.
 """
 
 from __future__ import annotations
@@ -20,18 +21,22 @@ from experiments.arms import Arm, Results, Row
 from experiments.settings import (
     CALIBRATED,
     CALIBRATORS,
+    FILES,
     REPLIES,
-    SEEDS,
     TRAINED,
     InputError,
     Need,
     Training,
+    anchoring_setting,
+    confidence_setting,
+    repair_setting,
+    seed_setting,
     setting,
     stream,
     tuning,
 )
 
-WHOLE_TABLE = 16  # with more bits than this, the oracle's table holds only those that the rounds reach
+WHOLE_TABLE = 16  # with more bits than this, the oracle's table holds only the bits that the rounds reach
 
 
 # The warm-up (App. B)
@@ -39,12 +44,16 @@ WHOLE_TABLE = 16  # with more bits than this, the oracle's table holds only thos
 
 @dataclass(frozen=True)
 class WarmUp:
-    epsilon: float = setting("App. B's margin", 0.05, limits=(1e-300, 1))
-    out: str = setting("the folder for results", "runs/warmup")
+    epsilon: float = setting(
+        "The margin ε of Appendix B. After hearing Alice's action, Bob is right with probability 3/4 + ε.",
+        0.05,
+        limits=(1e-300, 1),
+    )
+    out: str = setting("The folder for the results.", "runs/warmup", group=FILES, metavar="FOLDER")
 
     def checked(self) -> Self:
         if not self.epsilon < 0.25:
-            raise InputError(f"--epsilon {self.epsilon} is out of range: the warm-up needs 0 < epsilon < 0.25")
+            raise InputError(f"--epsilon {self.epsilon} is out of range. Use a value with 0 < epsilon < 0.25.")
         return self
 
 
@@ -74,11 +83,14 @@ def describe_warm_up(settings: WarmUp, results: Results) -> str:
     cells = [[Arm.of(r), r["round"], r["messages"], f"{r['accuracy']:.4f}", f"{r['theory']:.4f}"] for r in rows]
     after_action, after_probability = [row["accuracy"] for row in rows if row["round"] == 2]
     lines = [
-        "Alice and Bob hold a bit each. The correct action is a2 if both are 1, and otherwise a1.",
-        "p* is the true probability of a2. An agent sends its best action, or its own probability of a2.",
+        "Alice and Bob each hold one bit. The correct action is a2 if both bits are 1, and a1 otherwise.",
+        "Each row below is one world, which is one setting of the bits. p* is the true probability of a2 there.",
+        "Each condition is one way for the agents to talk: they send their best action, or their probability of a2.",
+        "The agents are exact Bayes agents, which we call the oracle.",
         *world_table.describe(results["conversations"], actions=["a1", "a2"]),
         "",
-        printing.table(["arm", "round", "distinct messages", "accuracy", "App. B"], cells),
+        "The column App. B is the accuracy that the paper's Appendix B predicts.",
+        printing.table(["condition", "round", "distinct messages", "accuracy", "App. B"], cells),
         "",
         f"Bob is right {after_action:.1%} of the time after Alice's action, "
         f"and {after_probability:.1%} after her probability.",
@@ -95,39 +107,60 @@ NO_ALPHAS = Need("a run without --alphas", lambda run: len(run.alphas) in (0, ru
 @dataclass(frozen=True, kw_only=True)
 class Settings(Training):
     preset: str = "laptop"
-    model: tuple[str, ...] = setting("a trained GPT, or the Bayes agent", ("oracle",), choices=["gpt", "oracle"])
-    protocol: tuple[str, ...] = setting("what a message is", ("prob",), choices=collabgap.PROTOCOLS)
-    confidence: tuple[float, ...] = setting("the bias's c: 1 is honest, less is timid", (1.0,), limits=(1e-6, 100))
-    anchoring: tuple[float, ...] = setting(
-        "the bias's λ: the previous message's pull", (0.0,), limits=(-100, 100), needs=REPLIES
+    model: tuple[str, ...] = setting(
+        "Who speaks: trained networks (gpt), or exact Bayes agents (oracle). Give both to compare them.",
+        ("oracle",),
+        choices=["gpt", "oracle"],
     )
-    warp: bool = setting("also bend biased reports by arcsinh, which is invertible but not affine", False, needs=BIASED)
-    calibrate: tuple[str, ...] = setting(
-        "repair each report from itself (self), or also from the previous message (conv)",
-        (),
-        choices=["none", "self", "conv"],
+    protocol: tuple[str, ...] = setting(
+        "What the agents send: their probability (prob), their best action (action), or all the probabilities so far "
+        "(history). Only the oracle can read a history.",
+        ("prob",),
+        choices=collabgap.PROTOCOLS,
     )
+    confidence: tuple[float, ...] = confidence_setting(1.0)
+    anchoring: tuple[float, ...] = anchoring_setting(0.0, needs=REPLIES)
+    warp: bool = setting(
+        "Also pass each biased report through arcsinh, a distortion that is invertible but not affine.",
+        False,
+        needs=BIASED,
+    )
+    calibrate: tuple[str, ...] = repair_setting()
     calibrator: str = setting(
-        "the oracle's conditional mean (for a GPT, tuned), the paper's MLP, or our tuned one",
+        "The calibrator to use: exact is the true conditional mean, paper is the paper's MLP, and tuned is ours. "
+        "Only the oracle has an exact calibrator, so for a GPT exact means tuned.",
         "exact",
         choices=["exact", *CALIBRATORS],
         needs=CALIBRATED,
     )
 
     alphas: tuple[float, ...] = setting(
-        "the weights, one a bit; by default they halve, and sum to 0.49", (), may_repeat=True
+        "The weights α, one for each bit. By default each weight is half of the one before, and they sum to 0.49.",
+        (),
+        may_repeat=True,
     )
-    bits: int = setting("bits in a world", 30, limits=(1, 64), needs=NO_ALPHAS)
-    epsilon: float = setting("the excess loss to get below", 0.001, limits=(1e-300, 1))
-    rounds: int = setting("messages in a conversation; by default one a bit, or 5 past 12 bits", 0, limits=(1, 64))
-    agents: int = setting("agents among whom the bits are dealt", 2, limits=(2, 64))
-    n_calibrate: int = setting("worlds to fit calibrators on", 100_000, limits=(1, 10**6))
-    n_test: int = setting("worlds to score a GPT on", 20_000, limits=(1, 10**6), needs=TRAINED)
-    seed: tuple[int, ...] = setting("of all the randomness; several give means", (0,), limits=SEEDS)
-    out: str = setting("the folder for results and models", "runs/parity")
+    bits: int = setting("The number of bits in a world.", 30, limits=(1, 64), needs=NO_ALPHAS)
+    epsilon: float = setting(
+        "A target for the excess loss. The output names the first round that reaches it.", 0.001, limits=(1e-300, 1)
+    )
+    rounds: int = setting(
+        "The number of messages in a conversation. By default there is one for each bit, "
+        "or 5 if there are more than 12 bits.",
+        0,
+        limits=(1, 64),
+    )
+    agents: int = setting("The number of agents. Each bit is shown to one of them.", 2, limits=(2, 64))
+    n_calibrate: int = setting("The number of worlds to fit the calibrators on.", 100_000, limits=(1, 10**6))
+    n_test: int = setting("The number of worlds to score a GPT on.", 20_000, limits=(1, 10**6), needs=TRAINED)
+    seed: tuple[int, ...] = seed_setting()
+    out: str = setting("The folder for the results and the models.", "runs/parity", group=FILES, metavar="FOLDER")
 
-    labels: str = tuning("train on p* itself, or as the paper on draws from it", choices=["exact", "sampled"])
-    digits: int = tuning("decimals of the probability in a message", limits=(1, 8))
+    labels: str = tuning(
+        "What the GPT is trained on: the true probability of the label (exact), "
+        "or labels that are drawn with that probability, as in the paper (sampled).",
+        choices=["exact", "sampled"],
+    )
+    digits: int = tuning("The number of decimals of the probability that the GPT reads.", limits=(1, 8))
 
     @property
     def weights(self) -> np.ndarray:
@@ -140,9 +173,9 @@ class Settings(Training):
         except ValueError as error:
             raise InputError(f"--alphas: {error}") from None
         if (BIASED.is_met(self) or CALIBRATED.is_met(self)) and "prob" not in self.protocol:
-            raise InputError("a bias or a repair acts on probabilities: add --protocol prob")
+            raise InputError("only probabilities can be biased or calibrated. Add --protocol prob.")
         if self.agents > bits:
-            raise InputError(f"--agents {self.agents} with {bits} bits: parity needs a bit for each agent")
+            raise InputError(f"--agents {self.agents} is more than the number of bits, {bits}. Give each agent a bit.")
         rounds = self.rounds or (bits if bits <= 12 else 5)
         return replace(self, bits=bits, rounds=rounds).with_training_set(sequences_each=1)
 
@@ -170,7 +203,10 @@ PAPER = Settings(
     n_test=200_000,
     device="cuda",
 )
-ABOUT_PRESETS = "paper trains the paper's GPT, and under --model gpt the others train a small one"
+ABOUT_PRESETS = (
+    "paper trains the paper's full-size GPT, which needs a GPU. "
+    "The others use the oracle, and train a small GPT if you give --model gpt."
+)
 PRESETS = {
     "laptop": LAPTOP,
     "faithful": LAPTOP,  # the network here is always the GPT
@@ -195,7 +231,7 @@ def run(settings: Settings, folder: Path | None = None) -> Results:
 
 
 def list_arms(model: str, settings: Settings) -> list[Arm]:
-    """The oracle plays each bias without a repair twice: with §4's raw report, and with App. D's receiver."""
+    """List the arms. The oracle plays each unrepaired bias twice: with App. D's receiver, and with §4's raw report."""
     found = []
     for arm in arms.list_arms(model, settings.protocol, settings.confidence, settings.anchoring, settings.calibrate):
         found += [arm, replace(arm, raw=True)] if arm.is_snapped else [arm]
@@ -203,7 +239,7 @@ def list_arms(model: str, settings: Settings) -> list[Arm]:
 
 
 def distorted(speaker: Speaker, arm: Arm, warp: bool) -> Speaker:
-    """§4's bias. The theorems are about unclipped reports, which a GPT could not read."""
+    """Apply §4's bias. The theorems are about unclipped reports, but a GPT can only read clipped ones."""
     bias = collabgap.bias(arm.confidence, arm.anchoring, clip=arm.model == "gpt")
     biased = collabgap.reporting(arms.as_sent(speaker), bias)
     if warp:  # invertible, but not affine
@@ -212,7 +248,7 @@ def distorted(speaker: Speaker, arm: Arm, warp: bool) -> Speaker:
 
 
 def in_every_world(arm: Arm, speakers: list[Speaker], reporters: list[Speaker], settings: Settings) -> Row:
-    """The arm's conversation in each world, beside its bits and p*."""
+    """Record the arm's conversation in each world, together with the world's bits and p*."""
     bits = parity.worlds(len(settings.weights))
     views = parity.views(bits, settings.agents)
     agents = printing.agent_names(settings.agents)
@@ -228,7 +264,7 @@ def oracle_results(settings: Settings, chosen: list[Arm], seed: int = 0) -> Resu
     alphas = settings.weights
     rounds = range(1, settings.rounds + 1)
     check_table(alphas, chosen, settings.rounds)
-    # Nobody can learn of S_j before round j, so the bits past the last round only add their Σα² to the excess.
+    # Nobody can know S_j before round j, so the bits past the last round only add their Σα² to the excess.
     tabled = len(alphas) if len(alphas) <= WHOLE_TABLE else min(len(alphas), settings.rounds)
     bits = parity.worlds(tabled)
     truth = parity.posterior(bits, alphas)  # p*
@@ -265,7 +301,7 @@ def calibrated_oracles(
     """§4's repair is E[y | report] or E[y | report, previous]. It is computed exactly, or learned from a sample."""
 
     def conditional_mean(reports: np.ndarray, previous: np.ndarray | None) -> np.ndarray:
-        """The forecast of an oracle whose view is the report."""
+        """Return the forecast of an oracle whose view is the report."""
         forecast, _ = collabgap.oracle(truth)(reports, arm.calibrator_sees(previous))
         return forecast
 
@@ -273,7 +309,10 @@ def calibrated_oracles(
         if settings.calibrator == "exact":
             return conditional_mean
         if reports.min() < 0:
-            raise InputError(f"{arm.uncalibrated} takes reports below 0: use --calibrator exact, or a milder bias")
+            raise InputError(
+                f"the bias {arm.uncalibrated} pushes some reports below 0, and a fitted calibrator cannot read them. "
+                "Use --calibrator exact, or a milder bias."
+            )
         rng = stream(seed, "calibration labels")
         worlds = rng.integers(len(reports), size=settings.n_calibrate)
         labels = rng.random(len(worlds)) < truth[worlds, 1]
@@ -286,11 +325,14 @@ def calibrated_oracles(
 def check_table(alphas: np.ndarray, chosen: list[Arm], rounds: int) -> None:
     if min(rounds, len(alphas)) > parity.MAX_BITS:
         limit = parity.MAX_BITS
-        raise InputError(f"the oracle's table for --rounds {rounds} would not fit in memory: use {limit} or fewer")
+        raise InputError(f"the oracle's table for --rounds {rounds} would not fit in memory. Use {limit} or fewer.")
     if (least := alphas[:rounds].min()) < 1e-11:
-        raise InputError(f"weight {least:g} is too small for the oracle to resolve: use weights of 1e-11 or more")
+        raise InputError(f"the weight {least:g} is too small for the oracle to resolve. Use weights of 1e-11 or more.")
     if rounds > len(alphas) and any(arm.biased for arm in chosen):
-        raise InputError(f"App. D's receiver decodes one bit a round: use --rounds {len(alphas)} or fewer")
+        raise InputError(
+            f"--rounds {rounds} is too many for biased reports, because App. D's receiver decodes one bit in each "
+            f"round. Use --rounds {len(alphas)} or fewer."
+        )
 
 
 # Figure 3: GPTs
@@ -323,7 +365,7 @@ def gpt_results(settings: Settings, seed: int) -> Results:
         for k, turn in enumerate(turns, 1):
             row = score(arm, k, turn.forecast, truth, settings.bits, settings)
             row["excess_loss_ci"] = collabgap.interval(excess(turn.forecast, truth))
-            if k > 1 and arm == Arm("gpt", "prob"):  # ours: a check on curves that dip below the theory
+            if k > 1 and arm == Arm("gpt", "prob"):  # ours: this explains a loss below the theory's (see dip_note)
                 message = without_leak(turns[k - 2].message, test[:, : k - 1], stream(seed, "leak"))
                 forecast, _ = speakers[k - 1](views[(k - 1) % settings.agents], message)
                 row["excess_without_leak"] = excess(forecast, truth).mean()
@@ -332,8 +374,8 @@ def gpt_results(settings: Settings, seed: int) -> Results:
 
 
 def trained_agents(settings: Settings, seed: int) -> tuple[dict[str, list[Speaker]], list[Row]]:
-    """Each protocol's speakers, trained now or reused, and the list of their files for results.json."""
-    from experiments import devices, model_files  # here, because the oracle needs no torch
+    """Train or load each protocol's speakers. Also return the list of their files, for results.json."""
+    from experiments import devices, model_files  # imported here, so that the oracle runs without torch
 
     devices.prepare(settings)
     learner = gpt_learner(settings, seed)
@@ -352,7 +394,7 @@ def gpt_learner(settings: Settings, seed: int) -> Any:
     def encode(view: np.ndarray, received: np.ndarray | None) -> np.ndarray:
         tokens = parity.tokens(view, received, settings.digits)
         tokens = np.pad(tokens, [(0, 0), (length - tokens.shape[1], 0)])  # some agents hold one bit fewer
-        # An embedding for each (position, symbol) pair, so that a small model can tell b_1 from b_3 at once.
+        # Each (position, symbol) pair has its own embedding, so that a small model can tell b_1 from b_3 at once.
         return tokens + parity.VOCABULARY * np.arange(length, dtype=np.int16)
 
     def draw(n: int) -> tuple[list[np.ndarray], np.ndarray]:
@@ -364,13 +406,13 @@ def gpt_learner(settings: Settings, seed: int) -> Any:
         return parity.views(bits, settings.agents), target
 
     shape = settings.width, settings.layers, settings.heads
-    # Small embeddings, so that the forecast hardly varies with bits that do not matter yet. See dip_note.
+    # The embeddings start small, so that the forecast hardly varies with bits that do not matter yet. See dip_note.
     config = gpt.Config(parity.VOCABULARY * length, length, 2, *shape, embedding_scale=0.05)
     return Learner(TextEncoder(config, encode), draw, settings, seed)
 
 
 def with_every_start(bits: np.ndarray, rounds: int) -> np.ndarray:
-    """Give the first bits each pattern equally often. Sampling them adds noise as large as round 5's excess."""
+    """Give every pattern of the first bits equal weight. Sampling them would add noise as large as round 5's excess."""
     most = max(1, int(math.log2(len(bits))))  # every pattern must fit in the sample
     starts = parity.worlds(min(bits.shape[1], rounds + 5, most))
     repeats = max(len(bits) // len(starts), 1)
@@ -379,7 +421,7 @@ def with_every_start(bits: np.ndarray, rounds: int) -> np.ndarray:
 
 
 def without_leak(message: np.ndarray, prefix: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Shuffle the messages among worlds that start alike. An exact Bayes message would not change."""
+    """Shuffle the messages among worlds with the same first bits. An exact Bayes message would not change."""
     cell = collabgap.partition(prefix)
     by_cell_at_random = np.lexsort([rng.random(len(cell)), cell])
     shuffled = np.empty_like(message)
@@ -387,16 +429,16 @@ def without_leak(message: np.ndarray, prefix: np.ndarray, rng: np.random.Generat
     return shuffled
 
 
-# Scores, and the paper's figure for each
+# The scores, and the values that the paper predicts for them
 
 
 def excess(forecast: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """(p − p*)² in each world: the squared loss above the Bayes risk, in expectation over the label."""
+    """Return (p − p*)² in each world. This is the squared loss above the Bayes risk, in expectation over the label."""
     return (forecast[:, 1].astype(float) - truth[:, 1]) ** 2
 
 
 def score(arm: Arm, k: int, forecast: np.ndarray, truth: np.ndarray, tabled: int, settings: Settings) -> Row:
-    """Scores in expectation over the label, free of its noise. `truth` rests on the first `tabled` bits."""
+    """Score a round in expectation over the label, to avoid label noise. `truth` uses only the first `tabled` bits."""
     alphas = settings.weights
     forecast = np.asarray(forecast, float)
     bayes_risk = 0.25 - parity.excess_loss(alphas, 0)
@@ -411,12 +453,12 @@ def score(arm: Arm, k: int, forecast: np.ndarray, truth: np.ndarray, tabled: int
 
 
 def decision(forecast: np.ndarray) -> np.ndarray:
-    """Whether the second action is chosen. A tie up to rounding goes to the first."""
+    """Say whether the second action is chosen. A tie up to rounding goes to the first."""
     return forecast[:, 1] - forecast[:, 0] > collabgap.RESOLUTION
 
 
 def theory(arm: Arm, k: int, settings: Settings) -> float | None:
-    """The excess loss that the paper gives for this arm and round, if it gives one."""
+    """Return the excess loss that the paper gives for this arm and round, if it gives one."""
     alphas = settings.weights
     if arm.protocol == "action" and alphas[0] > alphas[1] and settings.agents == 2:
         return parity.excess_loss(alphas, 1 if k % 2 else 2)  # Theorem 3.3: only b_1 is ever passed on
@@ -424,7 +466,7 @@ def theory(arm: Arm, k: int, settings: Settings) -> float | None:
         return None
     if arm == arm.honest or arm.calibrate == "conv":  # Theorem 3.2, and §4's full repair
         return parity.excess_loss(alphas, k)
-    if arm.calibrate == "self":  # §4: a full repair where there is no anchor
+    if arm.calibrate == "self":  # §4: the repair is complete if there is no anchoring
         return parity.excess_loss(alphas, k) if k == 1 or not arm.anchoring else None
     if settings.warp or arm.model == "gpt":
         return None
@@ -454,29 +496,31 @@ def raw_excess(alphas: np.ndarray, k: int, confidence: float, anchoring: float) 
 
 def describe(settings: Settings, results: Results) -> str:
     curves = arms.curves(results["rows"])
-    lines = heading(settings)
+    lines = [*heading(settings), printing.ABOUT_CONDITIONS, "p* is the true probability of y=1, given all the bits."]
+    if "oracle" in settings.model:
+        lines.append("The oracle is an exact Bayes agent.")
     if results["conversations"]:
-        lines.append(
-            "p* is the true probability of y=1. An agent sends its best action, or its own probability of y=1."
-        )
+        lines.append("Each row below is one world, which is one setting of the bits.")
+        lines.append("An agent sends its best action, or its own probability of y=1.")
     if any(arm.is_snapped for arm in curves):
-        lines.append("snapped: the receiver trusts a biased report, and takes the nearest honest message (App. D).")
+        lines.append("snapped: the receiver trusts a biased report, and decodes it as the nearest honest one (App. D).")
         lines.append("raw: the biased report is sent on and scored as it is (§4).")
     if CALIBRATED.is_met(settings):
-        lines.append("+ self, + conv: a calibrator repairs the report, from it alone or also from the message before.")
+        lines.append("+ self: a calibrator repairs each report. + conv: the calibrator also sees the previous message.")
     lines += world_table.describe(results["conversations"], actions=["y=0", "y=1"])
 
     lines += ["", "excess_loss is the mean of (forecast − p*)², and the closed form is what the theory gives for it."]
     if "action" in settings.protocol:
-        lines.append("Under actions, we score the forecast that the speaker has before it picks its action.")
+        lines.append("When agents send actions, we score the forecast from which the speaker picks its action.")
     if "bayes_disagreement" in results["rows"][0]:
         lines.append("bayes_disagreement is the share of worlds in which the decision is not the one that p* gives.")
     lines += ["", table(curves, several_seeds=len(settings.seed) > 1)]
     is_about_theorem_3_2 = all(arm == arm.honest and arm.protocol in ("prob", "history") for arm in curves)
-    if is_about_theorem_3_2 or settings.epsilon != LAPTOP.epsilon:  # or else --epsilon would do nothing
+    if is_about_theorem_3_2 or settings.epsilon != LAPTOP.epsilon:  # a changed --epsilon must always have an effect
         lines += rounds_to_epsilon(settings, curves)
     if not results["assumption_3_1"] and "history" not in settings.protocol:
-        lines.append("Assumption 3.1 fails: two prefixes share a sum, so the closed form may need --protocol history.")
+        lines.append("Assumption 3.1 fails, because two different prefixes of the bits have the same weighted sum.")
+        lines.append("So the loss may match the closed form only with --protocol history.")
     return "\n".join(lines + dip_note(results["rows"])).rstrip()
 
 
@@ -484,7 +528,10 @@ def rounds_to_epsilon(settings: Settings, curves: dict[Arm, list[Row]]) -> list[
     small_enough = settings.epsilon + 1e-15
     rounds = range(1, settings.bits + 1)
     by_theorem = next(k for k in rounds if parity.excess_loss(settings.weights, k) <= small_enough)
-    lines = [f"The excess first falls to ε = {settings.epsilon:g} in round {by_theorem} by Theorem 3.2. Measured:"]
+    lines = [
+        f"Theorem 3.2 predicts that the excess loss first reaches ε = {settings.epsilon:g} in round {by_theorem}. "
+        "The measured rounds are:"
+    ]
     for arm, curve in curves.items():
         reached = [f"round {row['round']}" for row in curve if row["excess_loss"] <= small_enough]
         lines.append(f"  {arm}: {reached[0] if reached else f'not within {settings.rounds} rounds'}")
@@ -493,13 +540,13 @@ def rounds_to_epsilon(settings: Settings, curves: dict[Arm, list[Row]]) -> list[
 
 def heading(settings: Settings) -> list[str]:
     weights = " ".join(f"{alpha:.4g}" for alpha in settings.weights[:6]) + " ..." * (settings.bits > 6)
-    lines = [f"Chained parity: {settings.bits} bits, {settings.agents} agents, α = {weights}"]
+    lines = [f"Chained parity with {settings.bits} bits, {settings.agents} agents, and the weights α = {weights}"]
     if settings.warp:
-        lines.append("Biased reports are also bent by arcsinh.")
+        lines.append("Biased reports also pass through arcsinh.")
     if "gpt" in settings.model:
-        labels = "labels drawn from p*" if settings.labels == "sampled" else "p* itself, which is our departure"
+        labels = "labels drawn from p*" if settings.labels == "sampled" else "p* itself (the paper samples labels)"
         network = f"a causal GPT, {printing.network_size(settings.layers, settings.width)}"
-        lines.append(f"Network: {network}, trained on {labels}; {printing.seeds_in_words(settings.seed)}.")
+        lines.append(f"Network: {network}, trained on {labels}, {printing.seeds_in_words(settings.seed)}.")
         if settings.preset == "paper":
             lines.append(printing.changes_in_words(settings.changes_to(PAPER)))
     if CALIBRATED.is_met(settings):
@@ -513,10 +560,10 @@ def table(curves: dict[Arm, list[Row]], several_seeds: bool) -> str:
     def cell(value: float | None, form: str) -> str:
         return "-" if value is None else format(value, form)
 
-    header = ["arm", "round", "excess_loss [range]" if several_seeds else "excess_loss", "closed form"]
+    header = ["condition", "round", "excess_loss [range]" if several_seeds else "excess_loss", "closed form"]
     if any("bayes_disagreement" in curve[0] for curve in curves.values()):
         header.append("bayes_disagreement")
-    # Four decimals, or enough for two digits of the smallest loss that is more than a rounding error
+    # Show at least four decimals, and enough for two digits of the smallest loss that is not a rounding error.
     losses = [row["excess_loss"] for curve in curves.values() for row in curve]
     smallest = min([loss for loss in losses if loss > 1e-12], default=1)
     form = f".{max(4, 1 - math.floor(math.log10(smallest)))}f"
@@ -539,7 +586,8 @@ def dip_note(rows: list[Row]) -> list[str]:
         return []
     row = max(dips, key=lambda row: row["theory"] - row["excess_loss"])
     return [
-        f"The GPT dips below the closed form, most in round {row['round']} of seed {row['seed']}. That curve is no",
-        "lower bound: a learned message varies with the speaker's later bits, and the partner learns to read them.",
-        f"With messages shuffled among worlds that start alike, that excess is {row['excess_without_leak']:.6f}.",
+        f"The GPT's loss dips below the closed form, most of all in round {row['round']} of seed {row['seed']}.",
+        "This can happen because a learned message also varies with the speaker's later bits, and the partner learns",
+        "to read them. When we hide those bits, by shuffling the messages among worlds with the same first bits,",
+        f"the excess loss in that round is {row['excess_without_leak']:.6f}.",
     ]

@@ -1,6 +1,6 @@
-"""Ours: every result of the paper that needs no chat model, each with a measurement and a computed verdict.
+"""Ours: measure each result of the paper that needs no chat model, and compute a verdict on it.
 
-docs/results.md lists the rules that judge them.
+docs/results.md lists the rules for the verdicts.
 """
 
 from __future__ import annotations
@@ -17,7 +17,15 @@ import maze
 import parity
 from experiments import arms, chained_parity, maze_settings, mazes, printing, runs
 from experiments.arms import Arm, Results, Row
-from experiments.settings import CALIBRATORS, SEEDS, device_setting, setting, stream
+from experiments.settings import (
+    FILES,
+    calibrator_setting,
+    device_setting,
+    models_setting,
+    seed_setting,
+    setting,
+    stream,
+)
 
 EXACT = 1e-12
 DEPENDS = "depends on c and λ"
@@ -26,18 +34,18 @@ REBUILT = "only confirms a formula that we rebuilt from these results"
 
 @dataclass(frozen=True)
 class Settings:
-    preset: str = "faithful"  # of the maze and parity experiments
-    calibrator: str = setting("the paper's MLP, or our tuned one", "paper", choices=CALIBRATORS)
-    seed: tuple[int, ...] = setting("of all the randomness; several give means", (0,), limits=SEEDS)
+    preset: str = "faithful"  # the maze and parity experiments both use this preset
+    calibrator: str = calibrator_setting("paper", needs=None)
+    seed: tuple[int, ...] = seed_setting()
     device: str = device_setting()
-    models: str = setting("the folder of saved models; by default OUT/models", "")
-    out: str = setting("the folder for results and models", "runs/claims")
+    models: str = models_setting()
+    out: str = setting("The folder for the results and the models.", "runs/claims", group=FILES, metavar="FOLDER")
 
     def checked(self) -> Self:
         return self
 
     def experiment(self, presets: dict[str, Any], **changes: Any) -> Any:
-        """The settings of the maze or parity experiment, with both protocols."""
+        """Return the settings of the maze or parity experiment, with both protocols."""
         preset = replace(presets[self.preset], seed=self.seed, device=self.device, models=self.models, out=self.out)
         return replace(preset, preset=self.preset, protocol=("prob", "action"), **changes).checked()
 
@@ -48,7 +56,7 @@ PRESETS = {
 
 
 class Effect(NamedTuple):
-    """A size with its 90% interval."""
+    """The size of an effect, with its 90% interval."""
 
     size: float
     low: float
@@ -64,7 +72,7 @@ class Claim(NamedTuple):
     measured: str
     holds: bool | np.bool
     caveat: str = ""
-    depends: bool = False  # it holds at one size of the bias, and not at the other
+    depends: bool = False  # true if the claim holds at only one of the two strengths of the bias
     effects: Sequence[Effect] = ()
 
     @property
@@ -74,7 +82,7 @@ class Claim(NamedTuple):
         return "holds" if self.holds else "differs"
 
     def row(self) -> dict[str, Any]:
-        """For results.json."""
+        """Return the claim as a row of results.json."""
         row = {name: getattr(self, name) for name in ("place", "says", "measured", "caveat", "verdict", "effects")}
         return row | {"holds": bool(self.holds)}
 
@@ -104,8 +112,10 @@ def describe(settings: Settings, results: Results) -> str:
     caveats = list(dict.fromkeys(row["caveat"] for row in results["rows"] if row["caveat"]))
     network = printing.NETWORK_NAMES[maze_settings.PRESETS[settings.preset].encoding]
     lines = [
-        f"Preset {settings.preset}, with {network} on the mazes; {printing.seeds_in_words(settings.seed)}.",
-        "Brackets: 90% intervals, paired by maze.",
+        f"Results for the preset {settings.preset}, {printing.seeds_in_words(settings.seed)}. "
+        f"The mazes are played by {network}.",
+        "Each line gives our verdict, the paper's claim, and our measurement. A mark such as [1] refers to a note.",
+        "Ranges in brackets are 90% intervals. Rounds and conditions are compared maze by maze.",
     ]
     for group in dict.fromkeys(row["group"] for row in results["rows"]):
         claims = [row for row in results["rows"] if row["group"] == group]
@@ -135,36 +145,38 @@ def warm_up() -> Iterator[Claim]:
 def chained_parity_theorems() -> Iterator[Claim]:
     error = distance_from_theorem_3_2(parity.halving(10), Arm("oracle", "prob"))
     says = "the excess loss after round k is Σ_{j>k} α_j²"
-    yield Claim("Theorem 3.2", says, f"off by {error:.0e} on 10 bits", error < EXACT)
+    yield Claim("Theorem 3.2", says, f"the largest error on 10 bits is {error:.0e}", error < EXACT)
 
     wrong = exact([0.2, 0.15, 0.1], Arm("oracle", "action"), "bayes_disagreement")
-    says = "actions miss the Bayes action 1/4 of the time in every round"
+    says = "agents that send actions miss the Bayes action 1/4 of the time in every round"
     yield Claim("Theorem 3.3", says, listed(wrong), equal(wrong, 0.25))
 
     alphas = [0.05, 0.05, 0.1, 0.05]
     excess = exact(alphas, Arm("oracle", "prob"))
-    says = "without distinct sums the risk still falls, but not by the closed form"
+    says = "if Assumption 3.1 fails, the excess loss still falls, but it does not follow the closed form"
     yield Claim("App. C.1", says, listed(excess, ".6f"), (np.diff(excess) < 0).all() and excess[-1] > EXACT)
     error = distance_from_theorem_3_2(alphas, Arm("oracle", "history"))
-    yield Claim("App. C.1", "the whole history restores the closed form", f"off by {error:.0e}", error < EXACT)
+    says = "sending the whole history of messages restores the closed form"
+    yield Claim("App. C.1", says, f"the largest error is {error:.0e}", error < EXACT)
 
-    alphas = [0.2, 0.1, 0.05, 0.03, 0.016, 0.007]  # the first weight is just short of all the others
+    alphas = [0.2, 0.1, 0.05, 0.03, 0.016, 0.007]  # the first weight is just below the sum of the others
     small_loss = 1 + np.sum(exact(alphas, Arm("oracle", "prob")) > 0.002)
     bayes_action = 1 + np.sum(exact(alphas, Arm("oracle", "prob"), "bayes_disagreement") > 0)
-    says = "a small excess loss comes early, while the exact Bayes action can need all K rounds"
-    measured = f"0.002 in round {small_loss}, and the action in round {bayes_action} of 6"
+    says = "the excess loss gets small early, but finding the exact Bayes action can take all K rounds"
+    measured = f"the loss reaches 0.002 in round {small_loss}, and the action is found in round {bayes_action} of 6"
     yield Claim("App. C.1", says, measured, small_loss < bayes_action == 6)
 
 
 def repair_theorems() -> Iterator[Claim]:
     alphas = [0.075, 0.2, 0.11]  # at c = 0.3 and λ = 0.5, two different forecasts give one report in round 2
     error = distance_from_theorem_3_2(alphas, Arm("oracle", "prob", 0.3, 0, calibrate="self"))
-    yield Claim("§4", "self-calibration undoes c when λ = 0", f"off by {error:.0e}", error < EXACT, REBUILT)
+    says = "self-calibration undoes the confidence bias c when the anchoring λ is 0"
+    yield Claim("§4", says, f"the largest error is {error:.0e}", error < EXACT, REBUILT)
 
-    for distortion, warp in [("c and λ together", False), ("any invertible distortion, such as arcsinh of that", True)]:
+    for distortion, warp in [("c and λ together", False), ("any invertible distortion, such as arcsinh", True)]:
         conv = distance_from_theorem_3_2(alphas, Arm("oracle", "prob", 0.3, 0.5, calibrate="conv"), warp)
         alone = distance_from_theorem_3_2(alphas, Arm("oracle", "prob", 0.3, 0.5, calibrate="self"), warp)
-        measured = f"off by {conv:.0e}, where self-calibration is off by {alone:.4f}"
+        measured = f"the largest error is {conv:.0e}, against {alone:.4f} for self-calibration"
         yield Claim("§4", f"conversation calibration undoes {distortion}", measured, conv < EXACT < alone, REBUILT)
 
 
@@ -175,17 +187,17 @@ def snapping_theorems() -> Iterator[Claim]:
     past = added_loss(0.3, 0.54)  # the threshold is at λ = 0.55
     short = added_loss(0.3, 0.56)
     balanced = added_loss(0.05, 0.95)
-    says = "a trusting receiver decodes round 1"
-    yield Claim("App. D", says, f"it adds {past[0]:.0e} at c = 0.3", equal(past[0], 0), REBUILT)
-    says = "in round 2 it adds 2 α_2² once |c + λ − 1| α_1 > c α_2"
+    says = "a receiver that trusts a biased report still decodes round 1 correctly"
+    yield Claim("App. D", says, f"the added loss is {past[0]:.0e} at c = 0.3", equal(past[0], 0), REBUILT)
+    says = "in round 2, that receiver adds 2 α_2² to the loss once |c + λ − 1| α_1 > c α_2"
     measured = f"{past[1]:.4f} just past the threshold and {short[1]:.4f} just short of it, at α_2 = 0.1"
     yield Claim("App. D", says, measured, equal([past[1], short[1]], [2 * 0.1**2, 0]), REBUILT)
-    says = "it never errs when c + λ = 1"
-    yield Claim("App. D", says, f"it adds {balanced[1]:.0e} at c = 0.05", equal(balanced[1], 0), REBUILT)
+    says = "that receiver never decodes wrongly when c + λ = 1"
+    yield Claim("App. D", says, f"the added loss is {balanced[1]:.0e} at c = 0.05", equal(balanced[1], 0), REBUILT)
 
 
 def exact(alphas: Any, arm: Arm, key: str = "excess_loss", warp: bool = False) -> np.ndarray:
-    """The oracle's curve, with one round for each weight."""
+    """Return the oracle's score after each round, with one round for each weight."""
     settings = replace(chained_parity.LAPTOP, alphas=tuple(alphas), rounds=len(alphas), warp=warp)
     return curve(chained_parity.oracle_results(settings, [arm])["rows"], key)
 
@@ -213,7 +225,7 @@ def figure_3(found: list[Row]) -> Iterator[Claim]:
     follows = (np.diff(prob) < 0).all() and (np.abs(prob - theory) <= tolerance).all()
     yield Claim("Figure 3", says, f"{listed(prob, '.5f')}, against {listed(theory, '.5f')}", follows)
 
-    says = "those that send actions stall (between the theory's rounds 1 and 2)"
+    says = "transformers that send actions stall (their loss stays between the theory's for rounds 1 and 2)"
     stalls = ((action <= theory[0] + tolerance[0]) & (action >= theory[1] - tolerance[1])).all()
     yield Claim("Figure 3", says, listed(action, ".5f"), stalls)
 
@@ -227,15 +239,18 @@ def parity_departures(settings: chained_parity.Settings) -> list[str]:
     return departures
 
 
-# Trained mazes. A direction (rises, beats, falls) needs its whole interval on that side of 0. A share is judged by its
-# estimate. Rounds and arms are scored on the same mazes, so they are compared in pairs, maze by maze.
+# Trained mazes. A claim that success rises, falls or is higher holds only if the whole interval is on that side of 0.
+# A claim about a share is judged by the estimate alone. All rounds and arms are scored on the same mazes, so they are
+# compared maze by maze.
 
 Success = dict[Arm, np.ndarray]  # each arm's (rounds, seeds, mazes)
 
-STALL = 0.02  # the most that success may change after round 2. More mazes would make any change significant.
+STALL = (
+    0.02  # success stalls if it changes by at most this after round 2. With enough mazes, any change is significant.
+)
 HONEST = Arm("gpt", "prob")
 ACTIONS = Arm("gpt", "action")
-# The paper's c and λ are not known to us, so each claim about bias is judged at a strong one and a mild one.
+# The paper's c and λ are not known to us, so each claim about bias is judged with a strong bias and a mild one.
 C_ALONE = [Arm("gpt", "prob", 0.3, 0.0), Arm("gpt", "prob", 0.7, 0.0)]
 BOTH_BIASES = [Arm("gpt", "prob", 0.3, 0.5), Arm("gpt", "prob", 0.7, 0.2)]
 ARMS = [
@@ -246,11 +261,11 @@ ARMS = [
 ]
 
 
-T90 = [6.314, 2.920, 2.353, 2.132, 2.015, 1.943, 1.895, 1.860, 1.833]  # Student's t, for 2 to 10 seeds or more
+T90 = [6.314, 2.920, 2.353, 2.132, 2.015, 1.943, 1.895, 1.860, 1.833]  # Student's t for 2, 3, ..., 10 or more seeds
 
 
 def play_mazes(settings: maze_settings.Settings) -> tuple[Results, Success, Success]:
-    """The arms' rows, and each maze's success: with moves taken by the argmax, and with moves sampled."""
+    """Return the arms' rows, each maze's success with the most likely moves, and its success with sampled moves."""
     by_argmax = defaultdict(list)
     by_sampling = defaultdict(list)
 
@@ -291,20 +306,20 @@ def maze_claims(success: Success) -> Iterator[Claim]:
     yield Claim("§5.1", says, measured, all(gain.low > 0 for gain in gains), effects=gains)
 
     changes = [effect(later - actions[1]) for later in actions[2:]]
-    says = f"with actions it stalls (within {STALL} of round 2)"
+    says = f"with actions, success stalls (it stays within {STALL} of round 2)"
     measured = f"{by_round(actions)}, with changes since round 2 of {shown(changes)}"
     yield Claim("§5.1", says, measured, all(abs(change.size) <= STALL for change in changes), effects=changes)
 
     gaps = [effect(gap) for gap in (honest - actions)[1:]]
     says = "probabilities beat actions from round 2 on"
-    yield Claim("§5.1", says, f"by {shown(gaps)}", all(gap.low > 0 for gap in gaps), effects=gaps)
+    yield Claim("§5.1", says, f"they lead by {shown(gaps)}", all(gap.low > 0 for gap in gaps), effects=gaps)
 
     for name, sizes in ("c alone", C_ALONE), ("c and λ", BOTH_BIASES):
         says = f"with {name}, success gets worse from round 2 on"
         yield at_both_sizes(says, sizes, lambda arm: falls(success[arm]))
-        says = f"with {name}, self-calibration wins back a part of the loss (5% to 95%)"
+        says = f"with {name}, self-calibration wins back a part of the drop in success (5% to 95%)"
         yield at_both_sizes(says, sizes, lambda arm: wins_back(success, arm, "self", least=0.05, most=0.95))
-    says = "with c and λ, conversation calibration wins back nearly all (95% or more)"
+    says = "with c and λ, conversation calibration wins back nearly all of the drop (95% or more)"
     yield at_both_sizes(says, BOTH_BIASES, lambda arm: wins_back(success, arm, "conv", least=0.95, most=np.inf))
 
 
@@ -317,7 +332,7 @@ def at_both_sizes(says: str, sizes: list[Arm], judge: Callable[[Arm], Finding]) 
 
 
 def falls(success: np.ndarray) -> Finding:
-    """Counted from round 2, the first with both views. Bias cannot change round 1's decision."""
+    """Judge whether success falls after round 2, the first to use both views. A bias cannot change round 1's move."""
     change = effect(success[-1] - success[1])
     some_round_rises = any(effect(gain).low > 0 for gain in np.diff(success[1:], axis=0))
     measured = f"{by_round(success)}, a change since round 2 of {change.shown()}"
@@ -329,9 +344,9 @@ def wins_back(success: Success, biased: Arm, repair: str, least: float, most: fl
     last = success[biased][-1]
     loss = success[HONEST][-1] - last
     if loss.mean() <= arms.LEAST_LOSS:
-        return Finding(False, f"{by_round(repaired)}, but the bias lost nothing", [])
+        return Finding(False, f"{by_round(repaired)}, but the bias did too little harm to measure a repair", [])
     share = effect(arms.share_won_back(repaired[-1] - last, loss))
-    return Finding(least <= share.size < most, f"{by_round(repaired)}, which is {share.shown('.1%')}", [share])
+    return Finding(least <= share.size < most, f"{by_round(repaired)}, which wins back {share.shown('.1%')}", [share])
 
 
 def by_round(success: np.ndarray) -> str:
@@ -343,7 +358,7 @@ def shown(found: list[Effect]) -> str:
 
 
 def effect(values: np.ndarray) -> Effect:
-    """The mean of values (seeds, mazes). Its interval is the mazes' or the seeds', whichever is wider."""
+    """Average the values (seeds, mazes). The interval is taken over mazes or over seeds, whichever is wider."""
     margin = 1.645 * values.std() / np.sqrt(values.size)
     if (seeds := len(values)) > 1:
         seeds_margin = T90[min(seeds, 10) - 2] * values.mean(1).std(ddof=1) / np.sqrt(seeds)
@@ -357,14 +372,16 @@ def maze_departures(settings: maze_settings.Settings) -> list[str]:
     if settings.encoding != "text":
         departures.append("our grid network in place of the paper's GPT")
     elif settings.preset != "paper":
-        departures.append("the paper's GPT at a smaller size, with our text and our window, trained our way")
+        departures.append("a smaller GPT, with our own input text, token window and training method")
     if settings.calibrator != "paper":
         departures.append("our tuned calibrator in place of the paper's MLP")
     return departures
 
 
 def resting_on(departures: Sequence[str], claims: Iterator[Claim]) -> list[Claim]:
-    return [claim._replace(caveat=f"rests on departures: {'; '.join(departures)}") for claim in claims]
+    return [
+        claim._replace(caveat=f"relies on these departures from the paper: {'; '.join(departures)}") for claim in claims
+    ]
 
 
 def curve(rounds: list[Row], key: str) -> np.ndarray:

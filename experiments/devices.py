@@ -13,7 +13,7 @@ from experiments.settings import InputError, Training, processes
 
 
 def choose_device(name: str) -> torch.device:
-    """The device that --device names. Under torchrun, each process takes a GPU of its own."""
+    """Return the device that --device names. Under torchrun, each process takes a GPU of its own."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
         name = "cuda" if present["cuda"] else "cpu"
@@ -25,12 +25,12 @@ def choose_device(name: str) -> torch.device:
     if name != "cuda" or processes() == 1:
         return torch.device(name)
     if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
-        raise InputError(f"there are more processes than GPUs ({torch.cuda.device_count()}): start fewer")
+        raise InputError(f"there are more processes than GPUs ({torch.cuda.device_count()}). Start fewer processes.")
     return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
 
 
 def prepare(settings: Training) -> None:
-    """Before any training. A device that is not there is refused."""
+    """Set up the process before any training, and raise an error if the device is missing."""
     keep_freed_memory()
     join_processes(settings)
 
@@ -38,13 +38,13 @@ def prepare(settings: Training) -> None:
 def keep_freed_memory() -> None:
     """Allocate 30 MB, and free it at once. Linux's allocator then keeps blocks up to that size for the next batch.
 
-    Otherwise it asks the system for each batch's memory anew, and the GPT's forecasts take 40% longer.
+    Otherwise the allocator asks the system for new memory for each batch, and the GPT's forecasts take 40% longer.
     """
     np.empty(30_000_000, np.uint8)
 
 
 def on_processes(model: torch.nn.Module) -> torch.nn.Module:
-    """Under torchrun, the model wrapped so that gpt.Trainer shares each batch among the processes."""
+    """Under torchrun, wrap the model so that gpt.Trainer shares each batch among the processes."""
     if processes() == 1:
         return model
     return torch.nn.parallel.DistributedDataParallel(model)
@@ -56,7 +56,9 @@ def join_processes(settings: Training) -> None:
     if processes() == 1 or dist.is_initialized():
         return
     if settings.batch < processes():
-        raise InputError(f"--batch {settings.batch} cannot be shared among {processes()} processes: raise it")
+        raise InputError(
+            f"--batch {settings.batch} cannot be shared among {processes()} processes. Use a larger batch."
+        )
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")

@@ -1,7 +1,7 @@
 """How a network reads a view and a message: as text for the paper's GPT, or as cells and numbers for our grid network.
 
-Views, messages, labels and forecasts have one row for each decision. An encoder turns them into a network's examples,
-and the network's output back into rows.
+Views, messages, labels and forecasts have one row for each decision. An encoder turns these rows into a network's
+examples, and turns the network's output back into rows.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ Network = gpt.CausalGPT | gpt.GridNet
 
 @dataclass(frozen=True)
 class TextEncoder:
-    """§5.1: each row is one example, a sequence of tokens."""
+    """§5.1: each row becomes one example, which is a sequence of tokens."""
 
     config: gpt.Config
     text: Callable[[np.ndarray, Any], np.ndarray]  # (view, received) -> tokens (rows, T)
@@ -40,7 +40,7 @@ class TextEncoder:
         return model(torch.from_numpy(self.text(view, received))).detach().numpy()
 
     def sum_by_example(self, view: np.ndarray, values: np.ndarray) -> torch.Tensor:
-        """A value for each row, as one for each example."""
+        """Sum the rows' values within each example. Here an example is one row, so the values stay as they are."""
         return torch.from_numpy(values)
 
 
@@ -49,7 +49,7 @@ class TextEncoder:
 
 @dataclass(frozen=True)
 class GridEncoder:
-    """One example is a maze's cells, with Q slots for its steps. The slots that are left over are padding."""
+    """Each maze becomes one example, which holds its cells and Q slots for its steps. Unused slots are padding."""
 
     config: gpt.Config
 
@@ -58,7 +58,7 @@ class GridEncoder:
 
     def examples(self, view: np.ndarray, received: Any, labels: np.ndarray) -> gpt.Examples:
         inputs, rows = self.inputs(view, received)
-        weight = torch.from_numpy(rows >= 0).float()  # padding has no part in the loss
+        weight = torch.from_numpy(rows >= 0).float()  # padding does not count in the loss
         return gpt.Examples(inputs, torch.from_numpy(labels[rows]), weight)
 
     def forecast(self, model: Network, view: np.ndarray, received: Any) -> np.ndarray:
@@ -74,7 +74,7 @@ class GridEncoder:
         return torch.from_numpy(np.where(rows >= 0, values[rows], 0)).sum(1)
 
     def inputs(self, view: np.ndarray, received: Any) -> tuple[tuple[torch.Tensor, ...], np.ndarray]:
-        """GridNet.forward's arguments, and the row in each slot (examples, Q), which is -1 for padding."""
+        """Return GridNet.forward's arguments, and each slot's row number (examples, Q), which is -1 for padding."""
         message = np.full((len(view), 4), 0.25) if received is None else received
         cells, rows = maze.grid_tokens(view)
         walker = view[rows, -1]

@@ -88,15 +88,15 @@ def parity(figure: Figure, rows: list[Row], results: Results) -> None:
         axes.set_ylabel("squared loss above the Bayes risk")
         legend_below(axes)
 
-    title = "Chained parity: what a message passes on"
-    caption = ["The paper's §3, as we compute it with exact Bayes agents."]
+    title = "Chained parity: the excess loss after each round"
+    caption = ["We computed the results of the paper's §3 with exact Bayes agents."]
     if any(Arm.of(row).biased for row in rows):
         title = "Chained parity with biased reports"
-        caption = ["The paper's §4, as we compute it.", *name_distortions(figure, groups)]
+        caption = ["We computed the results of the paper's §4.", *name_distortions(figure, groups)]
     if "gpt" in config["model"]:
-        caption[0] = "Our replication of the paper's Figure 3, with small GPTs. The oracle is the exact Bayes agent."
+        caption[0] = "We replicate the paper's Figure 3 with small GPTs. The oracle is the exact Bayes agent."
     if config["warp"]:
-        caption.append("Biased reports are also bent by arcsinh.")
+        caption.append("Biased reports also pass through arcsinh.")
     if any(row["protocol"] == "action" and row["round"] > 2 and row["theory"] for row in rows):
         caption.append(ZIGZAG)
     if any("excess_without_leak" in row and row["excess_loss"] < 0.9 * row["theory"] for row in rows):
@@ -104,8 +104,14 @@ def parity(figure: Figure, rows: list[Row], results: Results) -> None:
     titled(figure, title, *caption)
 
 
-ZIGZAG = "An action passes on the first bit alone (Theorem 3.3), so Alice is always back at p₁, and Bob at p₂."
-DIP = "A GPT can dip below the theory: its message varies with its later bits, and the partner learns to read them."
+ZIGZAG = (
+    "An action reveals only the first bit (Theorem 3.3), so Alice keeps repeating her forecast of round 1, "
+    "and Bob his forecast of round 2."
+)
+DIP = (
+    "A GPT's loss can dip below the theory, because its message also varies with its later bits, "
+    "and the partner learns to read them."
+)
 
 
 def mazes(figure: Figure, rows: list[Row], results: Results) -> None:
@@ -113,10 +119,10 @@ def mazes(figure: Figure, rows: list[Row], results: Results) -> None:
     groups = by_distortion(rows)
     for axes, arms in panels(figure, groups):
         draw_success(axes, arms)
-    source = "Our replication of the paper's §5.1."
+    source = "We replicate the paper's §5.1."
     if any(Arm.of(row).biased for row in rows):
-        source = "Our replication of the paper's Figures 4 and 5, with a bias of our choosing."
-    caption = [source, *name_distortions(figure, groups), parts_used(config), f"Bars: {spread(rows)}."]
+        source = "We replicate the paper's Figures 4 and 5, with a bias that we chose."
+    caption = [source, *name_distortions(figure, groups), parts_used(config), f"Bars show the {spread(rows)}."]
     titled(figure, f"Mazes of {config['size']} × {config['size']} solved after each round", *caption)
 
 
@@ -124,7 +130,7 @@ def name_distortions(figure: Figure, groups: list[Curves]) -> list[str]:
     """Several panels get their distortions as titles. A single panel's is returned, as a sentence for the caption."""
     distortions = [[arm.uncalibrated.name for arm in arms if arm.uncalibrated != arm.honest] for arms in groups]
     if len(groups) == 1:
-        return [f"Reports: {name}." for name in distortions[0][:1]]
+        return [f"The distortion is: {name}." for name in distortions[0][:1]]
     for axes, names in zip(figure.axes, distortions, strict=True):
         axes.set_title(names[0], fontsize=11)
     return []
@@ -141,13 +147,14 @@ def chat(figure: Figure, rows: list[Row], results: Results) -> None:
         contents[title, caption] = {arm: curve for arm, curve in arms.items() if arm in shown}
     if others := [arm for arm in arms if not any(arm in panel for panel in contents.values())]:
         shown = [arm for arm in arms if arm in others or arm.slug == "prob"]
-        contents["The other arms" if contents else "Success by round", ""] = {arm: arms[arm] for arm in shown}
+        contents["The other conditions" if contents else "Success by round", ""] = {arm: arms[arm] for arm in shown}
     for (title, caption), (axes, panel) in zip(contents, panels(figure, list(contents.values())), strict=True):
         draw_success(axes, panel)
         axes.set_title(title.replace("Figure", "As Figure"), fontsize=11)
         axes.get_legend().set_title(caption, prop={"size": 9})
-    source = "Our replication of the paper's §5.2."
-    titled(figure, "Mazes solved by chat models", source, parts_used(results["config"]), f"Bars: {spread(rows)}.")
+    source = "We replicate the paper's §5.2."
+    bars = f"Bars show the {spread(rows)}."
+    titled(figure, "Mazes solved by chat models", source, parts_used(results["config"]), bars)
 
 
 def conversation(title: str, about: str, views: dict[str, np.ndarray], talks: Played, move: int) -> Figure:
@@ -155,7 +162,7 @@ def conversation(title: str, about: str, views: dict[str, np.ndarray], talks: Pl
     rounds = max(len(talk.forecasts) for talk in talks.values())
     figure = Figure(figsize=(max(9, 1.9 * rounds), 3.3 + 1.8 * len(talks)), layout="constrained")
     key = "The dot is the walker, * the goal, and ? a hidden cell. Bars are the speaker's probabilities."
-    titled(figure, title, key, "The correct move is green.", "Drawn as the paper's Figure 12.", about)
+    titled(figure, title, key, "The correct move is green.", "The layout follows the paper's Figure 12.", about)
     top, *bottom = figure.subfigures(1 + len(talks), squeeze=False, height_ratios=[2.5] + [1.8] * len(talks))[:, 0]
     for axes, (name, view) in zip(top.subplots(1, len(views)), views.items(), strict=True):
         draw_view(axes, view)
@@ -192,9 +199,7 @@ def draw_view(axes: Any, view: np.ndarray) -> None:
 
 
 def warm_up(figure: Figure, rows: list[Row], results: Results) -> None:
-    titled(
-        figure, "An action says nothing, and a probability says all", "The paper's warm-up (App. B), as we compute it."
-    )
+    titled(figure, "A probability reveals what an action hides", "We computed the paper's warm-up example (App. B).")
     axes = figure.add_subplot(ylabel="probability of the correct action")
     draw_curves(axes, curves(rows), "accuracy")
     axes.legend(frameon=False)
@@ -294,8 +299,10 @@ def sweep(figure: Figure, rows: list[Row], results: Results) -> None:
     has_rounding = len(config["round_to"]) > 1  # one point makes no curve
     count = len(anchorings) + has_rounding
     figure.set_size_inches(2.5 + 3.6 * count, 4.2)
-    caption = f"Success after round {config['rounds']}. Reports with c < 1 are timid, and with c > 1 overconfident."
-    titled(figure, "How much bias does how much harm", caption, parts_used(config), f"Bars: {spread(rows)}.")
+    caption = (
+        f"Success is measured after round {config['rounds']}. Reports are timid if c < 1, and overconfident if c > 1."
+    )
+    titled(figure, "How much harm each bias does", caption, parts_used(config), f"Bars show the {spread(rows)}.")
     all_axes = figure.subplots(1, count, sharey=True, squeeze=False)[0]
 
     def draw_panel(axes: Any, setting: str, arms: list[Arm]) -> None:
@@ -332,10 +339,12 @@ def reliability(figure: Figure, rows: list[Row], results: Results) -> None:
         chosen = Arm.of(max(shown, key=lambda row: (row["calibrate"] != "none", row["anchoring"])))
         shown = [row for row in shown if Arm.of(row).uncalibrated == chosen.uncalibrated]
     figure.set_size_inches(max(7, 1 + 3.4 * len(shown)), 4.8)
-    caption = [f"Round {first_reply}, in bins of ten or more reports. A calibrated report lies on the diagonal."]
+    caption = [
+        f"Each point is a bin of ten or more reports from round {first_reply}. Calibrated reports lie on the diagonal."
+    ]
     if "model" in shown[0] and chosen.biased:
-        caption.append(f"Reports: {chosen.uncalibrated.name}.")
-    titled(figure, "Is a report right, whatever the previous message said?", *caption)
+        caption.append(f"The bias is {chosen.uncalibrated.name}.")
+    titled(figure, "Are the reports calibrated, whatever the previous message said?", *caption)
     all_axes = figure.subplots(1, len(shown), sharey=True, squeeze=False)[0]
     for axes, row in zip(all_axes, shown, strict=True):
         axes.plot([0, 1], [0, 1], color="0.8")

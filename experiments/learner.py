@@ -1,6 +1,6 @@
 """§5.1: train a fresh network for each round, on the messages of the round before.
 
-Learner.train goes through the rounds, and Learner.train_round repeats gpt.Trainer.step for one of them.
+Learner.train loops over the rounds. Learner.train_round trains one round's network by repeating gpt.Trainer.step.
 
     view      (rows, ...): what one agent sees. In the maze, a row is one step of a solution.
     received  (rows, actions): the partner's message about each row, or None in round 1
@@ -40,9 +40,9 @@ class Learner:
     seed: int
 
     def train(self, protocol: Protocol, rounds: int, train_round: TrainRound) -> list[Speaker]:
-        """§5.1: an agent for each round. `train_round` is the method below, or a wrapper that also saves its result.
+        """§5.1: train an agent for each round. `train_round` is the method below, or a wrapper that saves the network.
 
-        This is the loop of collabgap.train_rounds, but it also hands on the partner's forecast, for oversample_hard.
+        This is the loop of collabgap.train_rounds, but it also keeps the partner's forecast for oversample_hard.
         """
         views, labels = self.draw(self.settings.n_train)
         agents = []
@@ -67,13 +67,13 @@ class Learner:
         resume: Callable[[gpt.Trainer], None] = do_nothing,
         after_step: Callable[[gpt.Trainer, torch.Tensor], None] = do_nothing,
     ) -> Network:
-        """Train round k's network. The last two arguments serve checkpoints and the progress line."""
+        """Train round k's network. `resume` and `after_step` are hooks for checkpoints and the progress line."""
         received = partner.message if partner else None
         examples = self.encoder.examples(view, received, labels)
         if partner and self.settings.favour_hard:  # ours
             examples = self.oversample_hard(examples, view, labels, partner.forecast)
 
-        model = self.fresh_model(k)  # a fresh model can learn of the partner's view only through the message
+        model = self.fresh_model(k)  # a fresh model can learn about the partner's view only through the message
         trainer = gpt.Trainer(devices.on_processes(model), examples, self.plan(k))
         resume(trainer)
         while trainer.done < self.settings.steps:
@@ -82,7 +82,7 @@ class Learner:
         return model
 
     def speaker(self, model: Network, protocol: Protocol) -> Speaker:
-        """§2: the network makes a forecast, and the protocol decides what is sent of it."""
+        """§2: make a speaker. The network gives a forecast, and the protocol turns the forecast into a message."""
 
         def speak(view: np.ndarray, received: Any) -> Turn:
             forecast = self.encoder.forecast(model, view, received)  # (rows, actions)
@@ -91,14 +91,14 @@ class Learner:
         return protocol(speak)
 
     def fresh_model(self, k: int) -> Network:
-        """Round k's network, with random weights."""
-        with torch.random.fork_rng(devices=[]):  # the caller's random state comes back afterwards
+        """Make round k's network, with random weights."""
+        with torch.random.fork_rng(devices=[]):  # this restores the caller's random state afterwards
             torch.default_generator.manual_seed(self.plan(k).seed)
             model = self.encoder.network()
         return model.to(devices.choose_device(self.settings.device))
 
     def plan(self, k: int) -> gpt.Plan:
-        """App. E.2's training settings, with a seed for round k."""
+        """Collect the training settings (App. E.2), with a separate seed for round k."""
         settings = self.settings
         return gpt.Plan(
             steps=settings.steps,
@@ -113,12 +113,12 @@ class Learner:
             position_rate=settings.position_rate,
         )
 
-    # Ours, and on in the default maze preset. The paper draws its examples evenly.
+    # Ours: the default maze preset oversamples hard examples. The paper draws its examples uniformly.
 
     def oversample_hard(
         self, examples: gpt.Examples, view: np.ndarray, labels: np.ndarray, partners_forecast: np.ndarray
     ) -> gpt.Examples:
-        """Draw all of a round's examples, more often those where the partner's forecast was wrong.
+        """Draw all of a round's training examples, favouring those on which the partner's forecast was wrong.
 
         Importance weights keep the loss unbiased. If p_wrong is 0 in one example and 1 in another, their sampling
         weights are 0.05 and 1.05: the second is drawn 21 times as often, and counts 1/21 as much.
@@ -134,6 +134,6 @@ class Learner:
         drawn = torch.searchsorted(sampling_weight.cumsum(0), points)
 
         importance = (sampling_weight.mean() / sampling_weight).float()  # (examples,)
-        weight = torch.einsum("n...,n->n...", examples.weight, importance)  # a product, along the first axis
+        weight = torch.einsum("n...,n->n...", examples.weight, importance)  # scale each example by its importance
         inputs = tuple(x[drawn] for x in examples.inputs)
         return gpt.Examples(inputs, examples.target[drawn], weight[drawn])

@@ -1,4 +1,4 @@
-"""Ours: exact Bayes agents on small mazes. They show how much is lost by a protocol, and not by imperfect learning."""
+"""Ours: exact Bayes agents on small mazes. They need no training, so they show what a protocol itself loses."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def play(chosen: Sequence[Arm], settings: Settings, test: Mazes) -> Played:
                 f"maze {i} cannot occur at --wall-density {settings.wall_density:g}. Use a higher density."
             )
     first_row = np.searchsorted(steps.maze, [number[grid.tobytes()] for grid in test.walls])
-    row = first_row[test.steps.maze] + test.moves_made  # of each scored step, in the table
+    row = first_row[test.steps.maze] + test.moves_made  # each scored step's row in the table of all mazes
 
     played = {arm: Talk(*np.empty((2, settings.rounds, 1, len(row), 4))) for arm in chosen}
     deals, deal_of_maze = np.unique(test.owner, axis=0, return_inverse=True)

@@ -17,8 +17,8 @@ def describe(settings: Settings, results: Results) -> str:
 
 
 def heading(settings: Settings, results: Results) -> str:
-    """What was scored, and by which network."""
-    origin = "unseen" if settings.size > 5 else "freshly drawn"  # small mazes recur
+    """Say which mazes were scored, and which network played."""
+    origin = "unseen" if settings.size > 5 else "freshly drawn"  # a small maze may also be in the training set
     if settings.test_mazes:
         origin = "given"
     mazes = f"{results['mazes']:,} {origin} mazes of {settings.size} × {settings.size} cells"
@@ -32,14 +32,14 @@ def heading(settings: Settings, results: Results) -> str:
     elif GPT.is_met(settings):
         lines.append("This GPT is a small stand-in for the paper's. docs/departures.md lists what we changed.")
     if any(Arm.of(row).biased for row in results["rows"]):
-        lines.append("Biased reports are scaled by the confidence c, and pulled toward the previous message by λ.")
+        lines.append("A biased report is scaled by the confidence c, and pulled toward the previous message by λ.")
     if "oracle" in settings.model:
         lines.append(f"The oracle is an exact Bayes agent. The cells are divided in {settings.splits} different ways.")
     return "\n".join(lines)
 
 
 def write_transcript(path: Path, talk: Talk, mazes: Mazes) -> None:
-    """One conversation for each step. A maze's steps form a group."""
+    """Write a log with one conversation for each step. The steps of one maze share a value in the group column."""
     sent = arms.as_distribution(talk.messages[:, 0])  # (rounds, steps, 4)
     header = ["conversation", "round", "label", *(f"p_{move}" for move in maze.MOVES), "group"]
     lines = (

@@ -18,7 +18,8 @@ class Mazes:
     walls: np.ndarray  # (mazes, size, size)
     owner: np.ndarray  # (mazes, size, size): who sees each cell
     agents: int
-    deals: int = 0  # if not 0, the mazes share this many deals of the cells, in rotation
+    # A deal is one way to divide the cells among the agents. If `deals` is 0, each maze has its own deal.
+    deals: int = 0  # otherwise the mazes cycle through this many deals
 
     @cached_property
     def steps(self) -> maze.Steps:
@@ -35,21 +36,21 @@ class Mazes:
 
     @cached_property
     def moves_made(self) -> np.ndarray:
-        """For each step, how many come before it in its maze."""
+        """For each step, the number of earlier steps in the same maze."""
         first_step = np.searchsorted(self.steps.maze, self.steps.maze)
         return np.arange(len(first_step)) - first_step
 
     def success(self, rollouts: np.ndarray) -> np.ndarray:
-        """Each maze's success, averaged over the rollouts' forecasts (rollouts, steps, 4)."""
+        """Return each maze's success, averaged over the rollouts' forecasts (rollouts, steps, 4)."""
         return np.mean([maze.success(forecast, self.steps) for forecast in rollouts], 0)
 
     def success_sampled(self, rollouts: np.ndarray) -> np.ndarray:
-        """Each maze's expected success if its moves are sampled: the product of the right moves' probabilities."""
+        """Return each maze's expected success if moves are sampled: the product of the correct moves' probabilities."""
         p_right = rollouts[:, np.arange(len(self.steps.move)), self.steps.move].astype(float)  # (rollouts, steps)
         return np.multiply.reduceat(p_right, np.flatnonzero(self.moves_made == 0), axis=1).mean(0)
 
     def interval(self, values: np.ndarray) -> tuple[float, float]:
-        """A 90% interval for the mean of a value for each maze. Mazes that share a deal are resampled together."""
+        """Return a 90% interval for the mean of the mazes' values. Mazes that share a deal are resampled together."""
         deal = np.arange(len(values)) % (self.deals or len(values))
         return collabgap.interval(np.bincount(deal, values) / np.bincount(deal))
 
@@ -66,12 +67,12 @@ class MazeSource:
         return self.dealt(walls, purpose)
 
     def training_set(self, n: int) -> tuple[list[np.ndarray], np.ndarray]:
-        """The agents' views of every step of n mazes, and the correct moves."""
+        """Draw n mazes, and return the agents' views of every step, with the correct moves."""
         mazes = self.draw("train", n)
         return mazes.views, mazes.steps.move
 
     def test_set(self, n: int, given: str = "") -> Mazes:
-        """The mazes to score on: those in the text of a maze file, or else n new ones."""
+        """Return the mazes in `given`, which is the text of a maze file. If `given` is empty, draw n new mazes."""
         return self.dealt(maze.loads(given, self.size), "test") if given else self.draw("test", n)
 
     def dealt(self, walls: np.ndarray, purpose: str) -> Mazes:
@@ -80,10 +81,10 @@ class MazeSource:
 
 
 def read(file: str, size: int) -> str:
-    """The checked text of --test-mazes, or "" if there is none. results.json keeps it, so the file is read once."""
+    """Read and check the --test-mazes file, if any. results.json stores the text, so the file is needed only once."""
     try:
         return maze.dumps(maze.loads(Path(file).read_text("utf-8-sig"), size)) if file else ""
     except UnicodeError:
-        raise InputError(f"{file} is not UTF-8 text: save it as UTF-8") from None
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except maze.FileError as error:
         raise InputError(f"{file}: {error}") from None

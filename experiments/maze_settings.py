@@ -41,7 +41,7 @@ ANCHORING = Need(
 
 
 def protocols() -> list[str]:
-    """Those that a maze agent can hear: it reads one message, and no history."""
+    """List the protocols for mazes. A maze agent reads only one message, so history is left out."""
     return [name for name in collabgap.PROTOCOLS if name != "history"]
 
 
@@ -125,7 +125,9 @@ class Settings(Training):
         if "oracle" in self.model and self.size > 4:
             raise InputError(f"the oracle cannot list all mazes of --size {self.size}. Use --size 3 or 4.")
         if CALIBRATED.is_met(self) and not REPORTS.is_met(self):
-            raise InputError(f"--calibrate repairs a network's probabilities, so it needs {REPORTS.what}.")
+            raise InputError(
+                f"--calibrate repairs a network's probabilities, so it needs {REPORTS.what}. Add these flags."
+            )
         check_product(10**7, agents=self.agents, rounds=self.rounds, n_test=self.n_test)
         check_product(10**7, agents=self.agents, n_calibrate=self.n_calibrate)
         settings = self.with_training_set(self.sequences_each)
@@ -133,7 +135,8 @@ class Settings(Training):
         return settings
 
 
-# A small causal GPT. We added the window, the order of its text, Muon, and more draws of hard examples.
+# This is a small causal GPT. Unlike the paper's, it embeds a window of tokens, reads the walker's cell last,
+# is trained with Muon, and sees hard examples more often.
 FAITHFUL = Settings(
     encoding="text",
     width=32,
@@ -149,7 +152,8 @@ FAITHFUL = Settings(
     max_gradient=0.3,
     favour_hard=True,
 )
-# App. E.1 and E.2. The paper's 2,000,000 moves, at 10.46 a maze, are 191,000 mazes, split 90/10.
+# These settings follow App. E.1 and E.2. At 10.46 moves a maze, the paper's 2,000,000 moves are 191,000 mazes,
+# which are split 90/10.
 PAPER = Settings(
     encoding="text",
     width=240,

@@ -31,7 +31,7 @@ Agents = dict[str, list[Speaker]]  # for each protocol, the honest speaker of ea
 
 
 def run_seed(settings: Settings, seed: int, given_mazes: str, folder: Path) -> Results:
-    """Train the agents, fit the repairs, play every arm on the test mazes, and score it."""
+    """Train the agents, fit the calibrators, play every arm on the test mazes, and score the conversations."""
     test = test_set(settings, seed, given_mazes)
     chosen = list_arms(settings)
     agents, model_rows = trained_agents(settings, seed)
@@ -52,13 +52,13 @@ def run_seed(settings: Settings, seed: int, given_mazes: str, folder: Path) -> R
 
 
 def run(settings: Settings, folder: Path) -> Results:
-    """The experiment for each seed."""
+    """Run the experiment once for each seed."""
     given = maze_sets.read(settings.test_mazes, settings.size)
     return runs.over_seeds(settings.seed, lambda seed: run_seed(settings, seed, given, folder)) | {"given_mazes": given}
 
 
 def fit_calibrators(settings: Settings, seed: int, chosen: list[Arm], agents: Agents) -> Calibrators:
-    """§4: each arm's repair, fitted on mazes of its own."""
+    """§4: fit the calibrators of each calibrated arm, on mazes that are drawn apart from the training and test sets."""
     repaired = [arm for arm in chosen if arm.calibrate != "none"]
     if not repaired:
         return {}
@@ -66,7 +66,7 @@ def fit_calibrators(settings: Settings, seed: int, chosen: list[Arm], agents: Ag
     labels = mazes.steps.move
     agents = with_round_1_cached(agents)
     calibrators: Calibrators = {}
-    with printing.Progress("calibrating the arms", len(repaired)) as progress:
+    with printing.Progress("Calibrating the conditions", len(repaired)) as progress:
         for arm in repaired:
             biased = distorted(agents[arm.protocol], arm)
             calibrators[arm] = arms.fit_calibrators(biased, arm, mazes.views, labels, settings.calibrator, seed)
@@ -75,10 +75,11 @@ def fit_calibrators(settings: Settings, seed: int, chosen: list[Arm], agents: Ag
 
 
 def play(settings: Settings, chosen: list[Arm], agents: Agents, calibrators: Calibrators, test: Mazes) -> Played:
-    """Each arm's conversations about every step of the test mazes."""
-    played = maze_oracle.play([arm for arm in chosen if arm.model == "oracle"], settings, test)  # ours: none by default
+    """For each arm, hold one conversation about every step of the test mazes."""
+    # Ours: the oracle plays only with --model oracle, so by default `played` starts empty.
+    played = maze_oracle.play([arm for arm in chosen if arm.model == "oracle"], settings, test)
     agents = with_round_1_cached(agents)
-    with printing.Progress("playing the arms", len(chosen), len(played)) as progress:
+    with printing.Progress("Playing the conditions", len(chosen), len(played)) as progress:
         for arm in [arm for arm in chosen if arm.model == "gpt"]:
             speakers = distorted(agents[arm.protocol], arm)
             if arm.calibrate != "none":
@@ -92,7 +93,7 @@ def play(settings: Settings, chosen: list[Arm], agents: Agents, calibrators: Cal
 
 
 def distorted(agents: list[Speaker], arm: Arm) -> list[Speaker]:
-    """§4: the agents stay as they were trained. The bias acts on what they say."""
+    """§4: apply the arm's bias or rounding to what the agents say. The networks stay as they were trained."""
     if arm == arm.honest:
         return agents
     agents = [arms.as_sent(agent) for agent in agents]
@@ -104,7 +105,7 @@ def distorted(agents: list[Speaker], arm: Arm) -> list[Speaker]:
 
 
 def with_round_1_cached(agents: Agents) -> Agents:
-    """For speed. Round 1 hears nothing, so it says the same about a set of mazes in every arm."""
+    """Cache round 1 for speed. The first speaker receives no message, so its forecast is the same in every arm."""
     return {protocol: [cached(first), *later] for protocol, (first, *later) in agents.items()}
 
 
@@ -120,7 +121,7 @@ def cached(first_speaker: Speaker) -> Speaker:
 
 
 def list_arms(settings: Settings) -> list[Arm]:
-    """The oracle's arms, which are all honest, and then the network's."""
+    """List the oracle's arms, which are all honest, and then the network's arms."""
     found = []
     if "oracle" in settings.model:
         found += [Arm("oracle", protocol) for protocol in settings.protocol]
@@ -138,7 +139,7 @@ def test_set(settings: Settings, seed: int, given_mazes: str = "") -> Mazes:
     test = source(settings, seed).test_set(settings.n_test, given_mazes)
     if "oracle" not in settings.model:
         return test
-    # The oracle needs a whole table for each deal of the cells, so the scored mazes share a few.
+    # The oracle needs a new table for each way of dividing the cells, so the test mazes share only --splits such ways.
     return replace(test, owner=test.owner[np.arange(len(test.owner)) % settings.splits], deals=settings.splits)
 
 
@@ -146,7 +147,7 @@ def test_set(settings: Settings, seed: int, given_mazes: str = "") -> Mazes:
 
 
 def trained_agents(settings: Settings, seed: int) -> tuple[Agents, list[arms.Row]]:
-    """§5.1: each protocol's honest speakers, trained now or reused, and the list of their files for results.json."""
+    """§5.1: train or load each protocol's honest speakers. Also return the list of their files, for results.json."""
     if "gpt" not in settings.model:
         return {}, []
     devices.prepare(settings)
@@ -203,12 +204,12 @@ def grid_encoder(settings: Settings) -> GridEncoder:
 
 
 def saved_agents(settings: Settings, results: Results, protocol: str) -> list[Speaker]:
-    """A finished run's honest speakers, for its first seed. Nothing is trained."""
+    """Load the honest speakers of a finished run's first seed. Nothing is trained."""
     seed = settings.seed[0]
     files = [row["file"] for row in results["models"] if (row["protocol"], row["seed"]) == (protocol, seed)]
     if not files:
-        raise InputError(f"{settings.out} has no agents for {protocol!r}: run maze with that --protocol")
+        raise InputError(f"{settings.out} has no agents for {protocol!r}. Run maze with --protocol {protocol}.")
     if protocol not in collabgap.PROTOCOLS:
-        raise InputError(f"the run in {settings.out} has the protocol {protocol!r}: add it to collabgap.PROTOCOLS")
+        raise InputError(f"{settings.out} uses the unknown protocol {protocol!r}. Add it to collabgap.PROTOCOLS.")
     learner = make_learner(settings, seed)
     return [model_files.load_agent(learner, runs.home(settings.out) / file, protocol) for file in files]

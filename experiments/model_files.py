@@ -1,10 +1,10 @@
 """Ours: saved models. A trained round is reused, and a round that was stopped continues from its checkpoint.
 
-A model's file is roundK-HASH.npz. The first half of the hash is the fingerprint of the settings, and the second half
-is that of the code. So a model is reused only by a run that would train the same network.
+A model's file is roundK-HASH.npz. The first half of the hash is a fingerprint of the settings, and the second half
+is a fingerprint of the code. So a model is reused only by a run that would train the same network.
 
 The file also stores a probe: a few inputs, with the logits and the messages that they gave. Loading a model computes
-these again, and refuses the file if they differ.
+the logits and messages again, and refuses the file if they have changed.
 """
 
 from __future__ import annotations
@@ -55,13 +55,13 @@ class ModelFiles:
         self.say_what_is_reused()
 
     def agents(self, protocol: str) -> list[Speaker]:
-        """One protocol's agents. Learner.train makes them, unless every round has a file already."""
+        """Return one protocol's agents. If every round has a file they are loaded, and otherwise Learner.train runs."""
         paths = self.paths[protocol]
         if all(path.exists() for path in paths):
             return [load_agent(self.learner, path, protocol) for path in paths]
 
         def train_round(k: int, view: np.ndarray, partner: Turn | None, labels: np.ndarray) -> Network:
-            """Learner.train_round, with saving and reuse around it."""
+            """Load round k's network if it has a file. Otherwise call Learner.train_round, and save the network."""
             path = paths[k - 1]
             if path.exists():
                 return load_model(self.learner, path, protocol)
@@ -70,7 +70,7 @@ class ModelFiles:
                 model = self.learner.train_round(k, view, partner, labels, checkpoints.resume, checkpoints.after_step)
             except gpt._Diverged as error:
                 checkpoint(path).unlink(missing_ok=True)  # its weights have probably diverged too
-                raise InputError(f"{error} The flag is --rate.") from None
+                raise InputError(f"{error} You can set it with --rate.") from None
             finally:
                 self.progress.clear()
             self.save(model, protocol, k)
@@ -80,7 +80,7 @@ class ModelFiles:
         return self.learner.train(collabgap.PROTOCOLS[protocol], len(paths), train_round)
 
     def rows(self) -> list[arms.Row]:
-        """The list of the files, for results.json."""
+        """List the files, for results.json."""
         out = self.learner.settings.out
         files = [(protocol, path) for protocol, paths in self.paths.items() for path in paths]
         return [{"protocol": protocol, "file": runs.relative(path, out)} for protocol, path in files]
@@ -91,7 +91,7 @@ class ModelFiles:
         probe = new_probe(self.learner, weights, self.sample, protocol, k)
         write(path, weights, {"settings": training_settings(self.learner)} | probe)
         checkpoint(path).unlink(missing_ok=True)
-        devices.wait_for_all_processes()  # the first process saves, and no other may look for the file before it has
+        devices.wait_for_all_processes()  # only the first process saves, so the others must wait for the file
 
     def say_what_is_reused(self) -> None:
         notes: list[str] = []
@@ -105,7 +105,7 @@ class ModelFiles:
 
 
 class Checkpoints:
-    """Watches one round's training. It restores any saved steps, saves new ones, and updates the progress line."""
+    """Hooks for one round's training. They resume from a checkpoint, save new ones, and update the progress line."""
 
     def __init__(self, model_path: Path, learner: Learner, progress: printing.TrainingProgress, k: int) -> None:
         self.path = checkpoint(model_path)
@@ -154,7 +154,7 @@ def draw_sample(learner: Learner) -> Sample:
 
 
 def sample_messages(sample: Sample, protocol: str) -> np.ndarray:
-    """What the protocol sends of those forecasts in two rounds. An edit to one of its helpers shows here too."""
+    """Return the protocol's messages for the sample, over two rounds. They change if its helpers are edited, too."""
     speaker = collabgap.PROTOCOLS[protocol](lambda view, received: Turn(sample.forecast, sample.forecast))
     turns = collabgap.converse([speaker] * 2, sample.views)
     return np.array([arms.checked_message(turn, protocol) for turn in turns])
@@ -165,7 +165,7 @@ def new_probe(learner: Learner, weights: Tensors, sample: Sample, protocol: str,
     probe = [sample.views[0][:8], messages[0][:8] if k > 1 else None]
     header = {"probe": probe, "logits": probe_logits(learner, weights, *probe)}
     is_random = not np.array_equal(messages, sample_messages(sample, protocol))
-    if k > 1 and not is_random:  # round 1 hears no protocol
+    if k > 1 and not is_random:  # round 1 receives no message, so the protocol cannot affect it
         header |= {"sample": sample, "messages": messages}
     return header
 
@@ -179,7 +179,7 @@ def probe_logits(learner: Learner, weights: Tensors, view: Any, received: Any) -
 
 
 def checked_weights(learner: Learner, path: Path, protocol: str) -> Tensors:
-    """A file's weights, if today's code gives its probe's results. Earlier releases stored less of the probe."""
+    """Read a file's weights, and check that the current code reproduces its probe. Older files hold less of a probe."""
     weights, header = read(path)
     way_out = "Undo the change, or delete that file and run its experiment again."
     is_same_network = shapes(weights) == shapes(learner.fresh_model(1).state_dict())
@@ -204,10 +204,10 @@ def shapes(weights: Tensors) -> dict[str, torch.Size]:
 
 
 def model_paths(learner: Learner, task_code: Any, sample: Sample, protocol: str, rounds: int) -> list[Path]:
-    """Each round's file, named by all that shapes its network. A protocol that no network can read is refused."""
+    """Name each round's file by everything that affects its network. Refuse a protocol that no network can read."""
     settings: list[Any] = [training_settings(learner)]
     code = [task_code, Learner, [value for value in vars(learner.settings).values() if callable(value)]]
-    names = [f"round1-{fingerprint(settings)}{fingerprint(code)}.npz"]  # it hears nothing, so all protocols share it
+    names = [f"round1-{fingerprint(settings)}{fingerprint(code)}.npz"]  # round 1 is the same for every protocol
 
     settings.append(protocol)
     code += [collabgap.PROTOCOLS[protocol], sample_messages(sample, protocol).round(6)]
@@ -217,13 +217,13 @@ def model_paths(learner: Learner, task_code: Any, sample: Sample, protocol: str,
 
 
 def training_settings(learner: Learner) -> dict[str, Any]:
-    """The values of all settings, except those that are declared to have no effect on a network."""
+    """Return the values of all settings, except those that are declared to have no effect on a network."""
     stored = runs.config("", learner.settings) | {"seed": learner.seed}
     return {name: value for name, value in stored.items() if name not in {"command", *learner.settings.NOT_TRAINING}}
 
 
 def notes_on_other_files(paths: list[Path], learner: Learner) -> Iterator[str]:
-    """Explain why files with this run's settings are not used, and how a checkpoint among them can be."""
+    """Explain why saved files with this run's settings are not reused, and how to continue from such a checkpoint."""
     folder = paths[0].parent
     missing = [(k, path) for k, path in enumerate(paths, 1) if not path.exists()]
     if not missing or checkpoint(missing[0][1]).exists():
@@ -237,14 +237,14 @@ def notes_on_other_files(paths: list[Path], learner: Learner) -> Iterator[str]:
             if found != checkpoint(path) and may_continue_from(found, learner):
                 wanted = ", ".join(file.name for file in [*paths[: k - 1], checkpoint(path)])
                 yield (
-                    f"Found the checkpoint {found}, which other code saved. If its settings are the same as this "
-                    f"run's, you can continue from it. Stop this run, and give the files the names that it wants: "
-                    f"{wanted}."
+                    f"Found the checkpoint {found}, which a different version of the code saved. If its settings are "
+                    "the same as this run's, you can continue from it. To do so, stop this run, and rename the saved "
+                    f"files to the names that this run wants: {wanted}."
                 )
 
 
 def may_continue_from(path: Path, learner: Learner) -> bool:
-    """Whether a checkpoint fits this run. If it stores no settings, only its step and its shapes can rule it out."""
+    """Say whether a checkpoint fits this run. If it stores no settings, only its step and its shapes are checked."""
     try:
         state, header = read(path)
     except InputError:
@@ -284,7 +284,7 @@ def write(path: Path, tensors: Tensors, header: Header) -> None:
         while True:
             with temporary.open("wb") as file:
                 np.savez(file, header=json.dumps({"format": FORMAT} | header, default=np.ndarray.tolist), **arrays)
-            with suppress(FileNotFoundError):  # a run that shares this folder has just tidied it, so write it again
+            with suppress(FileNotFoundError):  # another run has just removed the temporary file, so write it again
                 temporary.replace(path)
                 return
     finally:
@@ -292,15 +292,18 @@ def write(path: Path, tensors: Tensors, header: Header) -> None:
 
 
 def read(path: Path) -> tuple[Tensors, Header]:
-    """The archive's checksums catch damage."""
+    """Read a model or a checkpoint. The archive's checksums reveal whether the file is damaged."""
     if not path.exists():
-        raise InputError(f"{path} is missing: put the run's models back, or run its experiment again")
+        raise InputError(f"{path} is missing. Put the run's models back, or run its experiment again.")
     try:
         with path.open("rb") as file:
             arrays = dict(np.lib.npyio.NpzFile(file))
         header = json.loads(str(arrays.pop("header")))
     except (zipfile.BadZipFile, ValueError, KeyError, EOFError, OSError, RuntimeError):
-        raise InputError(f"{path} is damaged: delete it, and that round will be trained again") from None
+        raise InputError(f"{path} is damaged. Delete it, and that round will be trained again.") from None
     if header["format"] != FORMAT:
-        raise InputError(f"{path} has format {header['format']}: upgrade collabgap, or choose another --out")
+        raise InputError(
+            f"{path} has format {header['format']}, which this release cannot read. "
+            "Upgrade collabgap, or choose another --out."
+        )
     return {name: torch.from_numpy(array) for name, array in arrays.items()}, header

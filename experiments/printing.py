@@ -14,6 +14,9 @@ from experiments.arms import Arm, Results, Row, averaged, curves, headline
 from experiments.settings import is_first_process
 
 AGENTS = ("Alice", "Bob", "Carol", "Dave")
+ABOUT_CONDITIONS = (
+    "Each condition is one way for the agents to talk: what they send, and whether it is biased or calibrated."
+)
 ABOUT_FLOOR = (
     "The floor is the calibration loss that perfectly calibrated reports would show by chance on this many rows."
 )
@@ -29,18 +32,18 @@ def say(line: str) -> None:
 
 def can_draw() -> bool:
     if importlib.util.find_spec("matplotlib") is None:
-        say("For figures: pip install matplotlib, then run the plot command.")
+        say("No figures were drawn, because matplotlib is missing. Run pip install matplotlib, then the plot command.")
         return False
     return True
 
 
 def printable(text: str) -> str:
-    """Replace control characters, so that text from a file or a model cannot steer the terminal."""
+    """Replace control characters, so that text from a file or a model cannot control the terminal."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Aligned columns. A row may be shorter than the header, and an empty row is a blank line."""
+    """Align the cells in columns. A row may be shorter than the header, and an empty row is a blank line."""
     cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(len(row[i]) for row in cells if i < len(row)) for i in range(len(header))]
     lines = ["  ".join(map(str.ljust, row, widths)) for row in cells]
@@ -64,7 +67,7 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """Progress with the time left. In a terminal one line is redrawn. In a log, a line is added every half minute."""
+    """Show the progress and the time left. A terminal redraws one line, and a log gets a new line every half minute."""
 
     def __init__(self, label: str, total: int, done: int = 0) -> None:
         self._label = label
@@ -118,7 +121,7 @@ class TrainingProgress:
         self._mean_weight = 1.0
 
     def start_round(self, k: int, device: str, steps_in_checkpoint: int, mean_weight: float) -> None:
-        """Round k's training starts. `mean_weight` is the mean weight of its examples."""
+        """Note that round k's training starts. `mean_weight` is the mean weight of its examples."""
         steps = self._line.total - steps_in_checkpoint
         if self._done == 0:  # the clock starts with the first step
             self._line = Progress(f"Training steps on {device}", steps)
@@ -141,7 +144,7 @@ class TrainingProgress:
             self._line.update(self._done, f"round {self._round}, loss {self._loss():.4f}")
 
     def _loss(self) -> float:
-        """The mean of the latest steps. Dividing by the mean weight keeps padding, which has none, from lowering it."""
+        """Average the latest losses. Padding has no weight and would lower the mean, so divide by the mean weight."""
         return float(sum(self._losses)) / len(self._losses) / self._mean_weight
 
 
@@ -153,7 +156,8 @@ def agent_names(agents: int) -> list[str]:
 
 
 def seeds_in_words(seeds: Sequence[int]) -> str:
-    return f"seed {seeds[0]}" if len(seeds) == 1 else f"means of seeds {', '.join(map(str, seeds))}"
+    """Return a phrase that can end a sentence, such as "with seed 0" or "averaged over seeds 0, 1, 2"."""
+    return f"with seed {seeds[0]}" if len(seeds) == 1 else f"averaged over seeds {', '.join(map(str, seeds))}"
 
 
 def network_size(layers: int, width: int) -> str:
@@ -162,21 +166,21 @@ def network_size(layers: int, width: int) -> str:
 
 
 def changes_in_words(flags: list[str]) -> str:
-    """For a run of --preset paper."""
+    """Say whether a run of --preset paper still has the paper's settings. `flags` are those that were changed."""
     if flags:
-        return f"That is not the paper's network and training: {', '.join(flags)} changed."
-    return "It has the paper's size and training settings. See docs/departures.md for what still differs."
+        return f"These are not the paper's settings, because you changed {', '.join(flags)}."
+    return "This GPT has the paper's size and training settings. See docs/departures.md for what still differs."
 
 
 def parts_used(config: dict[str, Any]) -> str:
-    """Who spoke in a maze or llm run, and which calibrator repaired them."""
+    """Say who spoke in a maze or llm run, and which calibrator repaired the reports."""
     model = config["model"]
     if config["command"] == "llm":
         text = f"Model: {model[0]}." if len(model) == 1 else f"Model: {model[0]} as Alice and {model[1]} as Bob."
     elif "gpt" in model:
         text = f"Network: {NETWORK_NAMES[config['encoding']]}, {network_size(config['layers'], config['width'])}."
     else:
-        text = "The exact Bayes oracle speaks."
+        text = "The speakers are exact Bayes agents (the oracle)."
     if {"self", "conv"} & set(config["calibrate"]):
         text += f" Calibrator: {CALIBRATOR_NAMES[config['calibrator']]}."
     return printable(text)
@@ -191,13 +195,16 @@ def success_table(rows: list[Row]) -> str:
             loss = f"{row['calibration_loss']:.3f} ({row['calibration_floor']:.3f})" if row["scored_steps"] else "-"
             lines.append([name, row["round"], success, bar(row["success"]), loss])
         lines.append([])
-    legend = f"An arm is one way to talk. Success is the share of mazes with every move right.\n{ABOUT_FLOOR}"
-    scores = table(["arm", "round", f"success [{spread(rows)}]", "", "calibration loss (floor)"], lines)
-    return f"{legend}\n\n{scores}"
+    legend = [ABOUT_CONDITIONS]
+    for repair in dict.fromkeys(row["calibrate"] for row in rows if row["calibrate"] != "none"):
+        legend.append(f'"+ {repair}" means that the reports are repaired by {REPAIRS[repair]}.')
+    legend += ["Success is the share of mazes in which every move is right.", ABOUT_FLOOR]
+    scores = table(["condition", "round", f"success [{spread(rows)}]", "", "calibration loss (floor)"], lines)
+    return "\n".join([*legend, "", scores])
 
 
 def summary(rows: list[Row], shares: list[Row]) -> str:
-    """The last round in one sentence: the honest arms, then the headline arm."""
+    """Describe the last round in one sentence, first for the honest arms and then for the headline arm."""
     solved = {arm: f"{curve[-1]['success']:.1%}" for arm, curve in curves(rows).items()}
     parts = [f"{solved[arm]} with {arm}" for arm in solved if arm == arm.honest]
     arm = headline(rows)
@@ -212,13 +219,13 @@ def summary(rows: list[Row], shares: list[Row]) -> str:
 
 
 def spread(rows: list[Row]) -> str:
-    """What the brackets and bars around the curves of these rows mean."""
+    """Say what the brackets and error bars of these rows mean."""
     seeds = {row.get("seed") for row in rows}
     return "90% CI" if len(seeds) == 1 else f"range of {len(seeds)} seeds"
 
 
 def chat_figure_lines(results: Results, arm: Arm, rival: Arm) -> list[str]:
-    """What such a figure is about: the paired difference in the last round's success, and for Figure 8 the cost."""
+    """Caption a panel of §5.2 with the paired difference in final success, and for Figure 8 also with the cost."""
     lines = []
     if paired := [row for row in results["differences"] if (row["arm"], row["minus"]) == (str(arm), str(rival))]:
         gain = averaged(paired)
@@ -226,5 +233,5 @@ def chat_figure_lines(results: Results, arm: Arm, rival: Arm) -> list[str]:
     if rival.protocol == "sampled":
         for name in map(str, [arm.uncalibrated, arm, rival]):
             calls = sum(row["calls"] for row in results["usage"] if row["arm"] == name)
-            lines.append(f"{name}: {calls:,} generations" + ", with those for fitting" * (name == str(arm)))
+            lines.append(f"{name}: {calls:,} generations" + ", including those for calibration" * (name == str(arm)))
     return lines

@@ -1,7 +1,7 @@
 """What a run leaves behind: its folder, and its results.json.
 
-A run writes its files into OUT/.new, and results.json last, which lists them. Only then are they moved into OUT, and
-whatever they replace is copied to OUT/old/TIME first. So a run that stops leaves the earlier one whole.
+A run writes its files into OUT/.new, ending with results.json, which lists them. Only then are the files moved into
+OUT. Any file that they replace is first copied to OUT/old/TIME. So a run that stops leaves the earlier run intact.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from experiments.settings import InputError, is_first_process
 Settings = TypeVar("Settings")
 
 FORMAT = 1
-DERIVED = ("figure.png", "reliability.png", "conversation.png", "*.partial.csv")  # they go with any results.json
+DERIVED = ("figure.png", "reliability.png", "conversation.png", "*.partial.csv")  # a new run makes these outdated
 
 
 # The folder
@@ -51,14 +51,14 @@ def writing(out: str | Path) -> Iterator[Path]:
         try:
             yield new
             publish(new)
-        except OSError as error:  # a full disk names no file
+        except OSError as error:  # the error for a full disk has no file name, so add the folder's
             raise OSError(error.errno, error.strerror or str(error), error.filename or str(folder)) from None
         finally:
-            tidy(folder)  # so that even Ctrl-C leaves no half of a run
+            tidy(folder)  # so that even Ctrl-C never leaves a mixture of two runs
 
 
 def tidy(folder: Path) -> None:
-    """Move a finished run's files into the folder, and delete an unfinished one's."""
+    """Move a finished run's files into the folder, and delete the files of an unfinished run."""
     new = folder / ".new"
     try:
         move_in(folder)
@@ -66,8 +66,10 @@ def tidy(folder: Path) -> None:
             publish(new)
     except OSError as error:
         kept = new if new.exists() else folder / ".ready"
-        way_out = f"close what uses them, and run plot --out {folder}. The new ones are kept in {kept}"
-        raise InputError(f"the files in {folder} cannot be replaced ({error}): {way_out}") from None
+        raise InputError(
+            f"the files in {folder} cannot be replaced ({error}). The new files are kept in {kept}. "
+            f"Close any program that uses the old files, and then run: python train.py plot --out {folder}"
+        ) from None
     shutil.rmtree(new, ignore_errors=True)
 
 
@@ -90,24 +92,24 @@ def is_finished(folder: Path) -> bool:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """SQLite's lock works on every system, and ends with its process."""
+    """Lock the folder. We use SQLite's lock, because it works on every system and is released when its process ends."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = sqlite3.connect(folder / "run.lock", timeout=0, isolation_level=None)
     except (OSError, sqlite3.Error) as error:
-        raise InputError(f"cannot write to {folder} ({error}): choose another --out") from None
+        raise InputError(f"this run cannot write to {folder} ({error}). Choose another --out.") from None
     with closing(lock):
         try:
             lock.execute("PRAGMA journal_mode = OFF")
             lock.execute("BEGIN EXCLUSIVE")
         except sqlite3.Error as error:
             causes = f"another run is using {folder}, or its file system has no locks"
-            raise InputError(f"{causes} ({error}): wait, or choose another --out") from None
+            raise InputError(f"{causes} ({error}). Wait for the other run to end, or choose another --out.") from None
         yield
 
 
 def publish(new: Path) -> None:
-    """Keep a copy of all that the new files replace, and move them into the folder."""
+    """Back up the files that will be replaced, and then move the new files into the folder."""
     folder = new.parent
     replaced = {path.name for path in new.iterdir()} | outdated(new)
     earlier = [folder / name for name in replaced if (folder / name).is_file()]
@@ -116,11 +118,11 @@ def publish(new: Path) -> None:
     if is_change:
         old.mkdir(parents=True)
         for path in earlier:
-            shutil.copyfile(path, old / path.name)  # the contents alone: some mounts refuse to set times
-    new.rename(folder / ".ready")  # the point of no return: from here on, any command completes the move
+            shutil.copyfile(path, old / path.name)  # copy only the contents, as some mounts refuse to set times
+    new.rename(folder / ".ready")  # if this process stops after the rename, the next command completes the move
     move_in(folder)
     if is_change:
-        say(f"What this replaces is kept in {old}.")
+        say(f"The files that were replaced are kept in {old}.")
 
 
 def move_in(folder: Path) -> None:
@@ -130,7 +132,7 @@ def move_in(folder: Path) -> None:
     results = ready / "results.json"
     if results.exists():
         new = load(ready)
-        # A calibrator file may be deployed, and an input is the user's, so those stay where they are.
+        # Never delete a calibrator file, which may be in use, or the user's input file.
         for name in outdated(ready) - set(new["files"]):
             path = folder / name
             if path.suffix != ".json" and path.resolve() != Path(new["config"].get("file", "")).resolve():
@@ -141,7 +143,7 @@ def move_in(folder: Path) -> None:
 
 
 def outdated(new: Path) -> set[str]:
-    """The names of the earlier run's files, if the new files are a run of their own."""
+    """Name the earlier run's files if the new files are a whole run. A new figure alone makes nothing outdated."""
     if not (new / "results.json").exists():
         return set()
     names = {path.name for pattern in DERIVED for path in new.parent.glob(pattern)}
@@ -155,14 +157,14 @@ def is_same(path: Path, other: Path) -> bool:
 
 
 def home(out: str | Path) -> Path:
-    """The folder that holds a run's models and replies. They stay there when the run moves to old/TIME."""
+    """Find the folder that holds a run's models and replies. These stay in OUT when the run moves to OUT/old/TIME."""
     folder = Path(out).resolve()
     is_set_aside = folder.parent.name == "old" and (folder.parent.parent / "results.json").exists()
     return folder.parent.parent if is_set_aside else Path(out)
 
 
 def relative(path: str | Path, folder: str | Path) -> str:
-    """The way from a run's folder to a path, so that the two can be moved together."""
+    """Make a path relative to a run's folder, so that the two can be moved together."""
     with suppress(ValueError):  # on Windows, they may be on different drives
         return Path(os.path.relpath(Path(path).resolve(), Path(folder).resolve())).as_posix()
     return str(Path(path).resolve())
@@ -180,19 +182,19 @@ def save(new: Path, results: Results) -> None:
 
 
 def load(folder: str | Path) -> Results:
-    """The results.json in a folder, in today's form."""
+    """Read the results.json in a folder. A file from an earlier release is converted to the current form."""
     path = Path(folder, "results.json")
     if not path.exists():
-        raise InputError(f"{path} does not exist: run an experiment first, or name its folder with --out")
+        raise InputError(f"{path} does not exist. Either run an experiment first, or name a run's folder with --out.")
     try:
         results = json.loads(path.read_text("utf-8-sig"))
         is_whole = "format" in results and "rows" in results and "command" in results["config"]
     except (ValueError, KeyError, TypeError):
         is_whole = False
     if not is_whole:
-        raise InputError(f"{path} is damaged: run its experiment again")
+        raise InputError(f"{path} is damaged. Run its experiment again.")
     if results["format"] != FORMAT:
-        raise InputError(f"{path} has format {results['format']}: upgrade collabgap to read it")
+        raise InputError(f"{path} has format {results['format']}, which this release cannot read. Upgrade collabgap.")
     if "files" not in results:
         from experiments import migrate
 
@@ -201,7 +203,7 @@ def load(folder: str | Path) -> Results:
 
 
 def config(command: str, settings: Any) -> dict[str, Any]:
-    """The settings as results.json stores them. One seed is stored as a number."""
+    """Return the settings as results.json stores them. A single seed is stored as a number."""
     stored = {name: value for name, value in vars(settings).items() if not callable(value)}
     if isinstance(stored.get("seed"), tuple) and len(settings.seed) == 1:
         stored["seed"] = settings.seed[0]
@@ -209,7 +211,7 @@ def config(command: str, settings: Any) -> dict[str, Any]:
 
 
 def stored_settings(kind: type[Settings], results: Results, **changes: Any) -> Settings:
-    """The settings of a finished run, from its results. Those that no longer exist are left out."""
+    """Rebuild the settings of a finished run from its results. Settings that no longer exist are left out."""
     known = {field.name for field in fields(kind)}  # type: ignore[arg-type]
     stored = {}
     for name, value in results["config"].items():
@@ -220,11 +222,11 @@ def stored_settings(kind: type[Settings], results: Results, **changes: Any) -> S
     return kind(**stored | changes)
 
 
-# A maze run's calibrators. With them, show need not play thousands of mazes to fit them again.
+# A maze run saves its calibrators, so that the show command need not play thousands of mazes to fit them again.
 
 
 def save_calibrators(calibrators: Calibrators, out: str) -> list[Row]:
-    """Returns the list of their files, for results.json. A file is named by its contents, so none is ever replaced."""
+    """Save the calibrators, and list their files. A name includes a hash of the contents, so no file is replaced."""
     rows = []
     for arm, rounds in calibrators.items():
         contents = json.dumps([calibrate._entry(calibrator) for calibrator in rounds])
@@ -237,7 +239,7 @@ def save_calibrators(calibrators: Calibrators, out: str) -> list[Row]:
 
 
 def load_calibrators(results: Results, out: str, seed: int) -> Calibrators:
-    """Those that are there. A run from before 3.1 has none."""
+    """Load whichever of a run's calibrators can be read. A run from before release 3.1 saved no calibrators."""
     calibrators: Calibrators = {}
     for row in results.get("calibrators", []):
         if row["seed"] == seed:
@@ -250,11 +252,11 @@ def load_calibrators(results: Results, out: str, seed: int) -> Calibrators:
 
 
 def over_seeds(seeds: Sequence[int], run: Callable[[int], Results]) -> Results:
-    """run(seed) for each seed. Their lists of rows are joined, and every row names its seed."""
+    """Call run(seed) for each seed, and join the lists of rows. Every row records its seed."""
     results: Results = {}
     for seed in seeds:
         if len(seeds) > 1:
-            say(f"Seed {seed}")
+            say(f"Running seed {seed}.")
         for name, value in run(seed).items():
             if isinstance(value, list):
                 value = results.get(name, []) + [row | {"seed": seed} for row in value]

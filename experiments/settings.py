@@ -18,14 +18,14 @@ import numpy as np
 
 
 class InputError(ValueError):
-    """A flag or a file is at fault, and the message says how to go on. A command shows it in one line."""
+    """An error in a flag or a file. The message says what to do, and a command prints it on one line."""
 
 
 class Need(NamedTuple):
-    """What a flag needs to have any effect. Typing the flag without that is an error."""
+    """What a flag needs in order to have any effect. Typing the flag when its need is not met is an error."""
 
     what: str
-    is_met: Callable[[Any], bool]  # by the run's settings
+    is_met: Callable[[Any], bool]  # takes the run's settings
 
 
 # The headings in --help, in their order
@@ -48,9 +48,9 @@ def setting(
     may_repeat: bool = False,
     metavar: str | None = None,
 ) -> Any:
-    """A field with a flag. Without a default, every preset must give it. --help lists it under its `group`.
+    """Declare a field that has a flag, which --help lists under `group`. Without a default, every preset must set it.
 
-    Of a flag's several values, a repeated one counts once, unless they `may_repeat`.
+    If a flag is given the same value twice, the value counts once, unless `may_repeat` is true.
     """
     about: dict[str, Any] = {"help": help, "limits": limits, "choices": choices, "needs": needs}
     about |= {"group": group, "may_repeat": may_repeat, "metavar": metavar}
@@ -58,7 +58,7 @@ def setting(
 
 
 def stream(seed: int, purpose: str, number: int = 0) -> np.random.Generator:
-    """A random stream for each purpose of a run's seed, so that training, calibrating and scoring share no draws."""
+    """Return a separate random stream for each purpose, so that training, calibrating and scoring share no draws."""
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), number])
 
 
@@ -73,7 +73,7 @@ DRAWN_MAZES = Need("a run without --test-mazes", lambda run: not run.test_mazes)
 
 
 def tuning(help: str, default: Any = MISSING, needs: Need = TRAINED, **options: Any) -> Any:
-    """A setting of a network or of its training."""
+    """Declare a setting of a network or of its training."""
     return setting(help, default, needs=needs, group=NETWORK, **options)
 
 
@@ -163,14 +163,14 @@ class Training:
         return Path(self.models or Path(self.out, "models"))
 
     def changes_to(self, preset: Self) -> list[str]:
-        """The flags of the network and its training whose values are not that preset's."""
+        """List the flags of the network and its training whose values differ from the preset's."""
         names = [field.name for field in fields(self) if field.metadata.get("group") == NETWORK]
         return [flag(name) for name in names if getattr(self, name) != getattr(preset, name)]
 
     def with_training_set(self, sequences_each: int) -> Self:
         """Check the sizes, and work out n_train if it is 0. A maze or a world makes `sequences_each` sequences."""
         if self.width % self.heads:
-            raise InputError(f"--width {self.width} cannot be split among the heads: use a multiple of {self.heads}")
+            raise InputError(f"--width {self.width} cannot be split among the heads. Use a multiple of {self.heads}.")
         check_product(200_000_000, steps=self.steps, batch=self.batch)
         check_product(8_000_000, batch=self.batch, width=self.width, layers=self.layers)
         needed = math.ceil(self.steps * self.batch / sequences_each)
@@ -181,7 +181,7 @@ def check_product(limit: int, **sizes: int) -> None:
     """Refuse sizes that would take tens of gigabytes together."""
     if math.prod(sizes.values()) > limit:
         flags = " × ".join(f"{flag(name)} {size}" for name, size in sizes.items())
-        raise InputError(f"{flags} is too much: keep the product within {limit:,}")
+        raise InputError(f"{flags} is too much. Lower these flags until their product is at most {limit:,}.")
 
 
 def flag(name: str) -> str:
@@ -189,7 +189,7 @@ def flag(name: str) -> str:
 
 
 def as_flags(settings: Any, preset: Any) -> list[str]:
-    """The words of a command line that turn this preset into these settings."""
+    """Return the command-line words that turn this preset into these settings."""
     words = []
     for about in fields(settings):
         value = getattr(settings, about.name)

@@ -14,36 +14,48 @@ import maze
 from experiments import arms, maze_sets, printing, runs
 from experiments.arms import Arm, Played, Results
 from experiments.maze_sets import Mazes
-from experiments.settings import InputError, Need, as_flags, device_setting, setting
+from experiments.settings import FILES, MAZES, InputError, Need, as_flags, device_setting, setting
 
-SEARCHED = 1000  # mazes, for the clearest step
-BATCH = 10  # mazes at a time, in the search for the first rescue
+SEARCHED = 1000  # the number of mazes that are searched for an example
+BATCH = 10  # the number of mazes that are played at a time while searching for the first rescue
 
 
 @dataclass(frozen=True)
 class Settings:
-    maze: int = setting("which scored maze, from 1", 0, limits=(1, math.inf))
-    step: int = setting("which move, from 1; by default the one that the talk changes most", 0, limits=(1, math.inf))
+    maze: int = setting(
+        "The number of the test maze to show, counted from 1. By default the command searches for a good example.",
+        0,
+        limits=(1, math.inf),
+    )
+    step: int = setting(
+        "The number of the move to show, counted from 1. By default --case chooses the move.", 0, limits=(1, math.inf)
+    )
     case: str = setting(
-        "find the clearest step where probabilities beat actions (gap), or the first where calibration helps (rescue)",
+        "The kind of move to look for. any is the move that the conversation helps most, gap is the clearest move on "
+        "which probabilities beat actions, and rescue is the first move that calibration puts right.",
         "any",
         choices=["any", "gap", "rescue"],
         needs=Need("a run without --step", lambda run: not run.step),
     )
-    test_mazes: str = setting("play the mazes in this file, with a maze run's networks", "")
+    test_mazes: str = setting(
+        "Let the networks of a maze run play the mazes in this file instead.", "", group=MAZES, metavar="FILE"
+    )
     device: str = device_setting()
-    out: str = setting("the folder of the finished run", "runs/maze")
+    out: str = setting("The folder of the finished run.", "runs/maze", group=FILES, metavar="FOLDER")
 
     def checked(self) -> Self:
-        """--step alone is a step of the first maze."""
+        """Without --maze, --step refers to the first maze."""
         return replace(self, maze=self.maze or 1) if self.step else self
 
 
 def run(settings: Settings) -> None:
-    """The run's first seed is shown."""
+    """Print and draw one conversation. If the run had several seeds, the first is shown."""
     results = runs.load(settings.out)
     if results["config"]["command"] not in ("maze", "sweep", "llm"):
-        raise InputError(f"{settings.out} holds a {results['config']['command']} run: name that of maze, sweep or llm")
+        raise InputError(
+            f"{settings.out} holds a {results['config']['command']} run, which has no maze to show. "
+            "Name the folder of a maze, sweep or llm run with --out."
+        )
     chosen = case_arms(results, settings)
     played, test, skipped = replay(settings, results, chosen)
 
@@ -51,7 +63,7 @@ def run(settings: Settings) -> None:
     if settings.maze:
         candidates = candidates[test.steps.maze + skipped == settings.maze - 1]
     if settings.step > len(candidates):
-        raise InputError(f"--step {settings.step} does not exist: this maze has {len(candidates)} moves")
+        raise InputError(f"--step {settings.step} does not exist in this maze. Use 1 to {len(candidates)}.")
     step = candidates[settings.step - 1] if settings.step else find_step(played, test, candidates, settings.case)
 
     move = test.steps.move[step]
@@ -67,7 +79,7 @@ def run(settings: Settings) -> None:
     if printing.can_draw():
         from experiments import figures
 
-        if settings.case == "any":  # a sweep has dozens of arms: draw two protocols, and the headline bias and repair
+        if settings.case == "any":  # a sweep has dozens of arms, so draw only two protocols and the headline arms
             headline = arms.headline(results["rows"])
             drawn = [*[arm for arm in talks if arm == arm.honest][:2], headline.uncalibrated, headline]
             talks = {arm: talk for arm, talk in talks.items() if arm in drawn}
@@ -77,7 +89,7 @@ def run(settings: Settings) -> None:
 
 
 def case_arms(results: Results, settings: Settings) -> list[Arm]:
-    """The arms that the case is about. For a gap or a rescue, the better one is last, and the worse one before it."""
+    """List the arms that --case compares. For a gap or a rescue, the worse arm and the better arm come last."""
     stored = list(arms.curves(results["rows"]))
     if settings.case == "any":
         return stored
@@ -90,15 +102,15 @@ def case_arms(results: Results, settings: Settings) -> list[Arm]:
         worse = better.uncalibrated
         needs = "--calibrate conv"
     if better == worse or better not in stored or worse not in stored:
-        way_out = f"use a maze or llm run with {needs}"
+        way_out = f"Use a maze or llm run that was made with {needs}."
         if results["config"]["command"] == "maze":
-            way_out = f"add them with {command_that_adds(settings, results)}"
-        raise InputError(f"--case {settings.case} needs conversations that this run lacks: {way_out}")
+            way_out = f"To add them, run: {command_that_adds(settings, results)}"
+        raise InputError(f"--case {settings.case} needs conditions that this run did not play. {way_out}")
     return [better.honest] * (better.honest not in (worse, better)) + [worse, better]
 
 
 def command_that_adds(settings: Settings, results: Results) -> str:
-    """The maze run's own command, with the arms that the case needs. It reuses the agents that are there."""
+    """Return the maze run's command, with the arms that --case needs added. That command reuses the saved agents."""
     from experiments import maze_settings
 
     run = runs.stored_settings(maze_settings.Settings, results, out=runs.home(settings.out).as_posix())
@@ -107,7 +119,7 @@ def command_that_adds(settings: Settings, results: Results) -> str:
     else:
         run = replace(run, protocol=tuple(dict.fromkeys(["prob", *run.protocol])), calibrate=("conv",))
         run = replace(run, model=tuple(dict.fromkeys([*run.model, "gpt"])))
-    if replace(run, n_train=0).checked().n_train == run.n_train:  # it was worked out, and not typed
+    if replace(run, n_train=0).checked().n_train == run.n_train:  # n_train has its default, so leave out its flag
         run = replace(run, n_train=0)
     words = ["python", "train.py", "maze"]
     if run.preset != "faithful":
@@ -116,14 +128,16 @@ def command_that_adds(settings: Settings, results: Results) -> str:
 
 
 def replay(settings: Settings, results: Results, chosen: list[Arm]) -> tuple[Played, Mazes, int]:
-    """The arms' conversations, the mazes that they are about, and how many scored mazes come before those."""
+    """Play the arms again. Return the conversations, their mazes, and the number of test mazes that were skipped."""
     given = maze_sets.read(settings.test_mazes, results["config"]["size"]) or results["given_mazes"]
     if given is None:
-        raise InputError(f"this run's {results['config']['test_mazes']} is missing: name it with --test-mazes")
+        raise InputError(
+            f"this run's maze file, {results['config']['test_mazes']}, is missing. Give its path with --test-mazes."
+        )
 
     def part(test: Mazes, first: int, count: int) -> Mazes:
         if settings.maze > len(test.walls):
-            raise InputError(f"--maze {settings.maze} does not exist: use 1 to {len(test.walls)}")
+            raise InputError(f"--maze {settings.maze} does not exist. Use 1 to {len(test.walls)}.")
         return replace(test, walls=test.walls[first : first + count], owner=test.owner[first : first + count])
 
     run: Any
@@ -133,7 +147,10 @@ def replay(settings: Settings, results: Results, chosen: list[Arm]) -> tuple[Pla
 
         run = runs.stored_settings(chat.Settings, results, out=settings.out)
         if settings.test_mazes and results["given_mazes"] is not None:
-            raise InputError("show sends no request to a chat model: run llm with --test-mazes, and show that run")
+            raise InputError(
+                "show cannot play new mazes with a chat model, because it sends no requests. "
+                "First run llm with --test-mazes, and then show that run."
+            )
         test = chat.test_set(run, run.seed[0], given)
         test = part(test, 0, len(test.walls))  # a cached reply is found by its maze's number
         return chat.replay(run, results, chosen, test), test, 0
@@ -158,7 +175,7 @@ def replay(settings: Settings, results: Results, chosen: list[Arm]) -> tuple[Pla
 
 
 def find_step(played: Played, test: Mazes, candidates: np.ndarray, case: str) -> int:
-    """The first rescue. Otherwise the step on which the conversation, or the better arm, makes the most difference."""
+    """Choose the first rescue, or else the step on which the conversation (any) or the better arm (gap) helps most."""
     steps = np.arange(len(test.steps.move))
     beliefs = [talk.forecasts[:, 0, steps, test.steps.move] for talk in played.values()]  # (rounds, steps): P(correct)
     if case == "any":
@@ -168,7 +185,9 @@ def find_step(played: Played, test: Mazes, candidates: np.ndarray, case: str) ->
     examples = candidates[is_example(played, test)[candidates]]
     if not len(examples):
         *_, worse, better = played
-        raise InputError(f"no step here is right with {better} and wrong with {worse}: try more mazes, or --case any")
+        raise InputError(
+            f"no move in these mazes is right with {better} and wrong with {worse}. Try more mazes, or use --case any."
+        )
     if case == "rescue":
         return int(examples[0])
     gain = beliefs[-1][-1] - beliefs[-2][-1]
@@ -176,7 +195,7 @@ def find_step(played: Played, test: Mazes, candidates: np.ndarray, case: str) ->
 
 
 def is_example(played: Played, test: Mazes) -> np.ndarray:
-    """For each step, whether the last arm ends with the correct move, and the one before it with another."""
+    """For each step, say whether the last arm ends with the correct move while the arm before it does not."""
     *_, worse, better = [talk.forecasts[-1, 0] for talk in played.values()]  # (steps, 4)
     both_spoke = ~np.isnan(worse[:, 0] + better[:, 0])
     return both_spoke & (better.argmax(1) == test.steps.move) & (worse.argmax(1) != test.steps.move)
@@ -184,9 +203,11 @@ def is_example(played: Played, test: Mazes) -> np.ndarray:
 
 def as_text(views: dict[str, np.ndarray], talks: Played, move: int) -> str:
     grids = [grid_lines(view) for view in views.values()]
-    blocks = [
-        printing.table([f" {name}" for name in views], list(zip(*grids, strict=True))) + "\nThe walker is at [ ]."
-    ]
+    legend = (
+        "The brackets [ ] mark the walker. @ is the start, * the goal, # a wall, and ? a hidden cell.\n"
+        "Each table below is one condition, or way for the agents to talk. A row holds one speaker's probabilities."
+    )
+    blocks = [printing.table([f" {name}" for name in views], list(zip(*grids, strict=True))) + f"\n{legend}"]
     for arm, talk in talks.items():
         header = ["", *maze.MOVES, "decision"]
         header[1 + move] += " (correct)"

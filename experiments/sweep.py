@@ -1,4 +1,4 @@
-"""Ours: the sweep command. It is the maze experiment under many biases, printed as one table of the last round."""
+"""Ours: the sweep command. It runs the maze experiment under many biases, and prints a table of the last round."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def describe(settings: Settings, results: Results) -> str:
         cells = [printing.estimate(row["success"], row["success_ci"]) if row else "-" for row in repaired]
         lines.append([arm, *cells, information_lost(arm)])
     caption = (
-        f"Success after round {settings.rounds} [{printing.spread(results['rows'])}], by distortion and calibration."
+        f"The table shows the share of mazes solved after round {settings.rounds} "
+        f"[{printing.spread(results['rows'])}]. Each row is one way to distort the reports.\n"
+        "The columns are the repairs: self is self-calibration, and conv is conversation calibration.\n"
+        "The last column marks distortions that lose information, by rounding a report or by clipping it at zero."
     )
     table = printing.table(["reports", *repairs, "not invertible"], lines)
     return f"{maze_report.heading(settings, results)}\n{caption}\n\n{table}"
@@ -41,6 +44,6 @@ def describe(settings: Settings, results: Results) -> str:
 def information_lost(arm: Arm) -> str:
     if arm.round_to:
         return "rounds"
-    # The lowest report, as a multiple of u = 1/4, is for p = 0 and a previous message of 0 or, if λ < 0, of 1.
+    # A report is lowest when p = 0 and the previous message is 0 (or 1, if λ < 0). `lowest` is in units of u = 1/4.
     lowest = 1 - arm.confidence + min(-arm.anchoring, 3 * arm.anchoring)
     return "clips" if lowest < -1e-12 else ""

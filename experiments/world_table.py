@@ -1,6 +1,6 @@
-"""The conversation itself, for a task that is small enough to list: a row for each world, and a column for each round.
+"""Tables of the messages in a small task, with a row for each world and a column for each round.
 
-The task has two actions, so a probability message is shown as one number: the probability of the second.
+The task has two actions, so a probability message is shown as one number: the probability of the second action.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from collabgap import Speaker, Turn
 from experiments import printing
 from experiments.arms import Arm, Row
 
-MOST_BITS = 3  # more would be 16 rows or more for each arm
+MOST_BITS = 3  # with more bits, each arm's table would have at least 16 rows
 
 
 def record(
@@ -26,9 +26,9 @@ def record(
     turns: list[Turn],
     reporters: Sequence[Speaker] = (),
 ) -> Row:
-    """One arm's conversations, for results.json. `worlds` has the first columns, and the true probability p* last.
+    """Record one arm's conversations for results.json. `worlds` holds the table's first columns, including p*.
 
-    If the reports were repaired or snapped before they were sent, `reporters` are the speakers before that.
+    If the reports were repaired or snapped before they were sent, `reporters` are the speakers that made the reports.
     """
     reports = []
     for k, reporter in enumerate(reporters):
@@ -44,14 +44,14 @@ def record(
 
 
 def in_each_world(turn: Turn) -> list[Any]:
-    message = turn.message[-1] if isinstance(turn.message, tuple) else turn.message  # of a history, the latest
+    message = turn.message[-1] if isinstance(turn.message, tuple) else turn.message  # a history shows its latest
     if np.shape(message) == turn.forecast.shape:
         return np.asarray(message)[:, 1].tolist()
     return [str(row) for row in message]  # a protocol of your own
 
 
 def describe(conversations: list[Row], actions: Sequence[str]) -> list[str]:
-    """Each arm's table for the first seed, with what it shows. `actions` are the two actions' names."""
+    """Return each arm's table for the first seed, with notes on it. `actions` are the two actions' names."""
     lines = []
     explained = set()
     for conversation in conversations:
@@ -87,7 +87,7 @@ def table(conversation: Row, actions: Sequence[str]) -> str:
 
 
 def decimals_needed(conversation: Row) -> int:
-    """Four, or as many as it takes to show the oracle's different numbers as different."""
+    """Use four decimals, or more if the oracle's different numbers would otherwise look the same."""
     columns = [conversation["worlds"]["p*"], *conversation["messages"], *conversation["reports"]]
     numbers = [column for column in columns if isinstance(column[0], float)]
     if conversation["model"] == "oracle":
@@ -99,7 +99,7 @@ def decimals_needed(conversation: Row) -> int:
 
 
 def cell(value: Any, decimals: int) -> str:
-    """A probability has at least two decimals, and no zeros past those."""
+    """Format one cell. A probability gets at least two decimals, and no trailing zeros after those."""
     if not isinstance(value, float):
         return str(value)
     return np.format_float_positional(round(value, decimals) + 0.0, min_digits=2)  # + 0.0 turns −0 into 0
@@ -115,11 +115,11 @@ def worlds_not_told_apart(conversation: Row) -> Iterator[str]:
         low, high = cell(min(truths), decimals), cell(max(truths), decimals)
         if low != high:
             numbers = ", ".join(str(world + 1) for world in worlds)
-            yield f"Worlds {numbers} have the same messages, though their p* runs from {low} to {high}."
+            yield f"Worlds {numbers} have the same messages, although their p* ranges from {low} to {high}."
 
 
 def equal_reports(conversation: Row) -> list[str]:
-    """§4: the first two worlds in which one report follows different messages, if there are any."""
+    """§4: describe the first two worlds, if any, in which the same report follows different messages."""
     decimals = decimals_needed(conversation)
     for k in range(1, len(conversation["reports"])):
         reports = [cell(report, decimals) for report in conversation["reports"][k]]
@@ -129,7 +129,7 @@ def equal_reports(conversation: Row) -> list[str]:
             if heard[first] != heard[second]:
                 return [
                     f"Worlds {first + 1} and {second + 1} both report {report} in round {k + 1}, after the messages "
-                    f"{heard[first]} and {heard[second]}: self-calibration must treat them alike, and conversation "
-                    "calibration need not."
+                    f"{heard[first]} and {heard[second]}. Self-calibration must treat these worlds alike, but "
+                    "conversation calibration can tell them apart."
                 ]
     return []
