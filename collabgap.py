@@ -537,7 +537,7 @@ def _label_table(labels: Any) -> np.ndarray:
     shape = _array(labels, "the labels").shape
     if len(shape) == 2:
         _check_table_size(*shape)
-        table = _distributions(labels, "the labels")
+        table = _distributions(labels, "the table of labels")
         if not table.min() >= 0:
             raise ValueError(f"the labels hold {table.min()}. Give each world a distribution over the actions.")
         return table

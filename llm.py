@@ -217,7 +217,7 @@ def rare_action_rule(p: np.ndarray, previous: Any = None) -> np.ndarray:
     """Apply App. E.3's baseline: a forecast whose mode is up or left becomes (0.5, 0.5, 0, 0)."""
     p = _array(p, "the forecast")
     if p.ndim > 2 or p.shape[-1:] != (len(MOVES),) or p.dtype.kind not in "biuf":
-        raise ChatError(f"the forecast has shape {p.shape}. Give rows with a number for each of {', '.join(MOVES)}.")
+        raise ChatError(f"the forecast has shape {p.shape} and type {p.dtype}. Give rows with a number for each move.")
     mode = np.argmax(p, axis=-1)
     is_rare = (mode == MOVES.index("up")) | (mode == MOVES.index("left"))
     return np.where(is_rare[..., None], [0.5, 0.5, 0, 0], p)
@@ -265,6 +265,7 @@ class _Repeats:
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._earlier_readings = client.usage["earlier_readings"]  # those of other speakers
         self._first: dict[str, tuple[int, str]] = {}  # the number and the text of each conversation's first sample
         self._long_repeats = 0
         self._some_differ = False
@@ -279,7 +280,8 @@ class _Repeats:
         self.check(limit=50)
 
     def check(self, limit: int) -> None:
-        is_stored_run = self._client.usage["earlier_readings"] > 0  # an earlier release's run must still replay
+        # A run that an earlier release finished must still replay.
+        is_stored_run = self._client.usage["earlier_readings"] > self._earlier_readings
         if self._long_repeats >= limit and not self._some_differ and not is_stored_run:
             raise ChatError(
                 "all samples of each prompt are identical, word for word, so their frequencies mean nothing. The "

@@ -586,7 +586,7 @@ def _parse(raw: requests.Response, request: _Request, key: str) -> tuple[_Respon
     if raw.status_code == 200 and not error and _field(data, "choices", 0):
         read = _number(_field(data, "usage", "prompt_tokens"))
         words = sum(len(message["content"].split()) for message in request["messages"])
-        if words > 500 and 0 < read < 0.9 * words:  # a long prompt has at least about one token for each word
+        if words > 500 and 100 < read < 0.9 * words:  # a long prompt has at least about one token for each word
             return _Response(_PROMPT_CUT, f"the server cut a prompt of {words:,} words to {read:,} tokens"), tokens
         reply = _completion(data, request)
         if not reply.rejected:

@@ -53,8 +53,7 @@ def generate(
     """Return the walls of n mazes. We draw random solvable mazes, then add walls until each has one solution."""
     if size not in SIZES:
         raise ValueError(f"size {size} is not supported. Use a size from {SIZES[0]} to {SIZES[-1]}.")
-    if not 0 <= wall_density <= 0.5:
-        raise ValueError(f"wall density {wall_density} is out of range. Use a density from 0 to 0.5.")
+    _check_density(wall_density)
     if n < 0:
         raise ValueError(f"the number of mazes, {n}, is negative. Ask for 0 or more.")
     rng = np.random.default_rng(rng)
@@ -93,7 +92,9 @@ def views(walls: np.ndarray, owner: np.ndarray, steps: Steps, agents: int = 2) -
         cells = cells.reshape(len(walls), -1)  # (mazes, size²)
         cells[:, 0] = _WALKER  # here @ marks the start: serialise() moves it to the walker's cell
         cells[:, -1] = _GOAL
-        result.append(np.column_stack([cells[steps.maze], steps.cell.astype(np.int8)]))
+        view = np.pad(cells, [(0, 0), (0, 1)])[steps.maze]  # (steps, size² + 1)
+        view[:, -1] = steps.cell
+        result.append(view)
     return result
 
 
@@ -268,6 +269,7 @@ def prior(size: int = 4, wall_density: float = 0.3) -> tuple[np.ndarray, np.ndar
     """
     if size not in (3, 4):
         raise ValueError(f"the mazes of size {size} cannot be listed. Use size 3 or 4.")
+    _check_density(wall_density)
     cells = size * size
     bit = 1 << np.arange(cells)
     paths = (_paths(size).uses @ bit).tolist()
@@ -431,6 +433,11 @@ def _whole_numbers(x: Any, name: str) -> np.ndarray:
     if array.min(initial=0) < 0 or (array.dtype.kind == "f" and (array != array.round()).any()):
         raise ValueError(f"{name} runs from {array.min()} to {array.max()}. Give whole numbers from 0 up.")
     return array if array.dtype.kind == "i" else array.astype(int)
+
+
+def _check_density(wall_density: float) -> None:
+    if not 0 <= wall_density <= 0.5:
+        raise ValueError(f"wall density {wall_density} is out of range. Use a density from 0 to 0.5.")
 
 
 def _checked_walls(walls: Any) -> np.ndarray:

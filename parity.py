@@ -116,6 +116,8 @@ def excess_loss(alphas: np.ndarray, k: int) -> float:
 def trusting(alphas: np.ndarray, k: int, agents: int = 2) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
     """Return round k's speaker, which decodes p_{k−1} and S_{k−1} from the message and adds its own term α_k S_k."""
     alphas = _weights(alphas)
+    if k not in range(1, len(alphas) + 1):
+        raise ValueError(f"there is no round {k} for {len(alphas)} weights. Count the rounds from 1.")
 
     def speak(view: np.ndarray, received: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         view = _checked_bits(view)
@@ -151,6 +153,8 @@ def snapping_penalty(alphas: np.ndarray, confidence: float, anchoring: float) ->
     The penalty is 2 α_2² if |c + λ − 1| α_1 > c α_2, 0 if the left side is smaller, and None if the sides are equal.
     """
     alphas = _weights(alphas)
+    if len(alphas) < 2:
+        raise ValueError(f"the weights {alphas} have no round 2. Give two or more weights.")
     margin = abs(confidence + anchoring - 1) * alphas[0] - confidence * alphas[1]
     if abs(margin) <= _TIE:
         return None

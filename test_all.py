@@ -329,7 +329,7 @@ class TestNetworks:
             (lambda: gpt.GridNet(TEXT), "give the square's side"),
             (lambda: gpt.fit(GRID, [[0] * 9], [0], gpt.Plan(1, 1, 0.01)), "grid=3 is for a GridNet"),
             (lambda: gpt.GridNet(GRID).forecast([[0] * 9], [[0]], [[[70.0, 30, 0, 0]]]), "holds 70"),
-            (lambda: gpt.fit(TEXT, [[0]], ["cat"], gpt.Plan(1, 1, 0.01)), "no array of numbers"),
+            (lambda: gpt.fit(TEXT, [[0]], ["cat"], gpt.Plan(1, 1, 0.01)), "not an array of numbers"),
             (lambda: gpt.fit(TEXT, [[0]], [0], gpt.Plan(1, 1, -0.01)), "rate -0.01"),
             (lambda: gpt.fit(TEXT, [[0]], [0], gpt.Plan(50, 16, 3e4)), "rate 30000"),
             (lambda: gpt.fit(TEXT, [[0]], [0], gpt.Plan(0, 1, 0.01)), "trains nothing"),
@@ -580,8 +580,8 @@ class TestMazeExperiment:
             ("@..#####*", "line 3: the maze has no solution"),
             ("@...#...*", "line 3: the maze has 2 solutions"),
             ("@..##.##*=ddrr", "line 3: the solution is rrdd"),
-            ("*..\n##.\n##@", "line 3: put the one @"),
-            (".@.##.##*", "line 3: put the one @"),
+            ("*..\n##.\n##@", "line 3: the start or the goal"),
+            (".@.##.##*", "line 3: the start or the goal"),
         ],
     )
     def test_bad_mazes_are_refused_before_training(self, cli, text, message):

@@ -214,7 +214,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         return 141
     except OSError as error:
-        return _refuse(f"{error.filename}: {error.strerror}. Check the path and its disk.")
+        return _refuse(f"{error.filename or 'a file'}: {error.strerror or error}. Check the path and its disk.")
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not re.search(_OUT_OF_MEMORY, str(error)):
             raise

@@ -381,7 +381,11 @@ def trained_agents(settings: Settings, seed: int) -> tuple[dict[str, list[Speake
     learner = gpt_learner(settings, seed)
     task_code = gpt_learner, settings.weights
     files = model_files.ModelFiles(learner, task_code, settings.protocol, settings.rounds)
-    return {protocol: files.agents(protocol) for protocol in settings.protocol}, files.rows()
+    agents = {}
+    for name in settings.protocol:
+        train_round = files.with_saving(learner.train_round, name)
+        agents[name] = files.load_agents(name) or learner.train(collabgap.PROTOCOLS[name], settings.rounds, train_round)
+    return agents, files.rows()
 
 
 def gpt_learner(settings: Settings, seed: int) -> Any:

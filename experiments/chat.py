@@ -72,7 +72,7 @@ class Settings:
     calibrate: tuple[str, ...] = setting(
         "How to repair the reported probabilities. self calibrates each report by itself, conv also uses the previous "
         "message, and rare, the paper's baseline, replaces a report that favours up or left with an even split "
-        "between down and right.",
+        "between down and right. The repair applies to prob, or to sampled in a run without prob.",
         (),
         choices=["none", "self", "conv", "rare"],
         needs=PROBABILITIES,

@@ -94,7 +94,7 @@ def parity(figure: Figure, rows: list[Row], results: Results) -> None:
         title = "Chained parity with biased reports"
         caption = ["We computed the results of the paper's §4.", *name_distortions(figure, groups)]
     if "gpt" in config["model"]:
-        caption[0] = "We replicate the paper's Figure 3 with small GPTs. The oracle is the exact Bayes agent."
+        caption[0] = "This is our version of the paper's Figure 3, with GPTs. The oracle is the exact Bayes agent."
     if config["warp"]:
         caption.append("Biased reports also pass through arcsinh.")
     if any(row["protocol"] == "action" and row["round"] > 2 and row["theory"] for row in rows):

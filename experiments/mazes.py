@@ -153,7 +153,10 @@ def trained_agents(settings: Settings, seed: int) -> tuple[Agents, list[arms.Row
     devices.prepare(settings)
     learner = make_learner(settings, seed)
     files = model_files.ModelFiles(learner, make_learner, settings.protocol, settings.rounds)
-    agents = {protocol: files.agents(protocol) for protocol in settings.protocol}  # this calls learner.train
+    agents = {}
+    for name in settings.protocol:
+        train_round = files.with_saving(learner.train_round, name)
+        agents[name] = files.load_agents(name) or learner.train(collabgap.PROTOCOLS[name], settings.rounds, train_round)
     return agents, files.rows()
 
 

@@ -188,7 +188,7 @@ class Client(llm.Client):
 
     def _add_missing_reading(self, key: str, forecast: list[float] | None) -> None:
         """It gets a row number below those of all other readings, which marks it as an earlier release's."""
-        row = "(SELECT min(ifnull(min(rowid), 0), 0) - 1 FROM readings)"
+        row = "(SELECT ifnull(min(min(rowid), 1), 1) - 1 FROM readings)"  # 0, −1, −2 and so on
         statement = f"INSERT OR IGNORE INTO readings (rowid, key, reading) VALUES ({row}, ?, ?)"
         self._cache.write(statement, key, json.dumps(forecast))
 

@@ -14,7 +14,7 @@ import math
 import os
 import time
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ from collabgap import Speaker, Turn
 from experiments import arms, devices, printing, runs
 from experiments.encoders import Network
 from experiments.fingerprints import fingerprint
-from experiments.learner import Learner
+from experiments.learner import Learner, TrainRound
 from experiments.settings import InputError, is_first_process, stream
 
 Tensors = dict[str, torch.Tensor]
@@ -54,20 +54,24 @@ class ModelFiles:
         runs.remove_temporary_files(learner.settings.models_folder)
         self.say_what_is_reused()
 
-    def agents(self, protocol: str) -> list[Speaker]:
-        """Return one protocol's agents. If every round has a file they are loaded, and otherwise Learner.train runs."""
+    def load_agents(self, protocol: str) -> list[Speaker]:
+        """Load one protocol's agents if every round has a file. Otherwise return an empty list."""
         paths = self.paths[protocol]
-        if all(path.exists() for path in paths):
-            return [load_agent(self.learner, path, protocol) for path in paths]
+        if not all(path.exists() for path in paths):
+            return []
+        return [load_agent(self.learner, path, protocol) for path in paths]
 
-        def train_round(k: int, view: np.ndarray, partner: Turn | None, labels: np.ndarray) -> Network:
-            """Load round k's network if it has a file. Otherwise call Learner.train_round, and save the network."""
+    def with_saving(self, train_round: Callable[..., Network], protocol: str) -> TrainRound:
+        """Wrap Learner.train_round, so that a round is loaded if it has a file, and is otherwise trained and saved."""
+        paths = self.paths[protocol]
+
+        def load_or_train(k: int, view: np.ndarray, partner: Turn | None, labels: np.ndarray) -> Network:
             path = paths[k - 1]
             if path.exists():
                 return load_model(self.learner, path, protocol)
             checkpoints = Checkpoints(path, self.learner, self.progress, k)
             try:
-                model = self.learner.train_round(k, view, partner, labels, checkpoints.resume, checkpoints.after_step)
+                model = train_round(k, view, partner, labels, checkpoints.resume, checkpoints.after_step)
             except gpt._Diverged as error:
                 checkpoint(path).unlink(missing_ok=True)  # its weights have probably diverged too
                 raise InputError(f"{error} You can set it with --rate.") from None
@@ -77,7 +81,7 @@ class ModelFiles:
             printing.say(f"{protocol}, round {k} of {len(paths)}: {self.progress.outcome()}")
             return model
 
-        return self.learner.train(collabgap.PROTOCOLS[protocol], len(paths), train_round)
+        return load_or_train
 
     def rows(self) -> list[arms.Row]:
         """List the files, for results.json."""

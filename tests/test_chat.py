@@ -42,7 +42,7 @@ class TestChatExperiment:
         figure = Figure(layout="constrained")
         figures.chat(figure, results["rows"], results)
         titles = [axes.get_title().partition(":")[0] for axes in figure.axes]
-        assert titles == ["As Figure 7", "As Figure 8", "As Figure 10", "The other arms"]
+        assert titles == ["As Figure 7", "As Figure 8", "As Figure 10", "The other conditions"]
         [sampled] = curve("runs/llm", "success", protocol="sampled", round=2)
         [generations] = select(results["usage"], "calls", arm="sampled")
         for text in out, figure.axes[1].get_legend().get_title().get_text():
@@ -266,5 +266,5 @@ def test_equal_situations_get_independent_replies_unless_they_name_one_draw(serv
 
 @pytest.mark.parametrize("grid, moves", [("@..??.?#*", []), (["@..", "??.", "?#*"], "rr")])
 def test_a_situation_that_would_give_a_false_prompt_is_refused(grid, moves):
-    with pytest.raises(ValueError, match="is no situation"):
+    with pytest.raises(ValueError, match="not a valid situation"):
         llm.Situation(grid, moves)

@@ -212,7 +212,7 @@ class TestChatSpeaker:
     def test_a_task_of_ones_own_needs_its_prompt(self, connect):
         with pytest.raises(llm.ChatError, match="give a prompt"):
             llm.speaker(connect(), "action", actions=LETTERS)
-        with pytest.raises(llm.ChatError, match="no Situation"):
+        with pytest.raises(llm.ChatError, match="not a Situation"):
             llm.speaker(connect(), "action")(["a document"], None)
 
     def test_equal_views_get_independent_replies_that_replay(self, server, connect):

@@ -74,7 +74,7 @@ class TestScoresAndArguments:
             (lambda: collabgap.scores([[2.2, -0.7]], [0]), "has sum 1.5"),
             (lambda: collabgap.bias(0.5)([[70, 30]], None), "has sum 100"),
             (lambda: collabgap.bias(0.5, 0.5)(np.eye(2), np.array([[0], [1]])), "previous message has shape"),
-            (lambda: collabgap.bias(0.5, math.nan), "no bias"),
+            (lambda: collabgap.bias(0.5, math.nan), "valid bias"),
             (lambda: collabgap.rounding(1)(np.array([[70, 30]]), None), "has sum 100"),
             (lambda: collabgap.sending_actions(saying([[0.9], [0.1]]))(None, None), "two or more actions"),
             (lambda: collabgap.interval([0, 1, 1], [5, 5, 6]), "pass them as groups="),
