@@ -182,7 +182,7 @@ class Settings(Training):
 
 WITHOUT_FLAGS = ["max_gradient", "weight_decay", "position_rate", "favour_hard", "easy_chance"]
 
-LAPTOP = Settings(labels="exact", digits=2, width=32, layers=2, heads=2, steps=500, batch=256, rate=0.003)
+LAPTOP = Settings(labels="exact", digits=2, width=32, layers=1, heads=4, steps=1000, batch=256, rate=0.003)
 PAPER = Settings(
     model=("gpt",),
     calibrator="paper",
