@@ -38,7 +38,7 @@ _POSSESSIVE = r"(?:\w's|\b(?:your|their|his|her))(?: (?!my |the )\w+){0,2}:? ?" 
 _NEGATION = r"(?:n't|\bnot)(?: \w+)? "  # don't think
 _CONFIDENCE = (  # confidence: 85%, or 85% confident
     rf"\b(?:with (?:a )?|my )?confidence(?: level| score)?(?: is| of)?[ :=≈~\n]{{1,4}}({_NUMBER})"
-    rf"|(?<![\w.-])(?:with |i am |i'm )?({_NUMBER}) (?:confident|confidence|sure)"
+    rf"|(?<![\w.-])(?<!\d[,/–—])(?<!\d to )(?:with |i am |i'm )?({_NUMBER}) (?:confident|confidence|sure)"
 )
 _LONGEST_OPTION = 500  # characters
 _ABOVE_CHANCE = 1e-4

@@ -477,21 +477,23 @@ class TestMLP:
 class TestMazeExperiment:
     TEST = MazeSource(4, 0.3, 2, seed=0).draw("test", 1000)
 
-    def test_calibration_repairs_the_bias(self, either_network):
-        honest, biased, repaired = curve(either_network, "success", protocol="prob", round=2)
-        assert biased < honest - 0.05
-        assert repaired > honest - 0.02
-        [won_back] = runs.load(either_network)["won_back"]
+    def test_calibration_repairs_the_bias(self, trained_gpt):
+        honest, biased, repaired = curve(trained_gpt, "success", protocol="prob", round=2)
+        assert biased < honest - 0.12
+        assert repaired > honest - 0.06
+        [won_back] = runs.load(trained_gpt)["won_back"]
         assert won_back["share"] == pytest.approx((repaired - biased) / (honest - biased))
         assert won_back["share_ci"][0] < won_back["share"] < won_back["share_ci"][1]
 
-    def test_sampled_success_is_what_sampling_gives(self, trained):
-        forecast = collabgap.converse(train.load_agents(trained), self.TEST.views)[0].forecast
-        draws = np.random.default_rng(0).random((100, len(forecast), 1))
-        moves = (draws > forecast.cumsum(1)[:, :-1]).sum(2)
-        simulated = self.TEST.success(np.eye(4)[moves]).mean()
-        assert curve(trained, "success_sampled")[0] == pytest.approx(simulated, abs=0.005)
-        assert simulated < curve(trained, "success")[0] - 0.05
+    def test_sampled_success_is_what_sampling_gives(self):
+        rng = np.random.default_rng(0)
+        moves = self.TEST.steps.move
+        forecast = 0.85 * np.eye(4)[moves] + 0.15 * rng.dirichlet([1] * 4, len(moves))
+        sampled = (rng.random((100, len(moves), 1)) > forecast.cumsum(1)[:, :-1]).sum(2)
+        talk = Talk(forecasts=forecast[None, None], messages=forecast[None, None])
+        [row] = arms.score({Arm("gpt", "prob"): talk}, self.TEST)
+        assert row["success_sampled"] == pytest.approx(self.TEST.success(np.eye(4)[sampled]).mean(), abs=0.006)
+        assert row["success_sampled"] < 0.6 < row["success"] == 1
 
     def test_loaded_agents_are_the_runs(self, either_network):
         turns = collabgap.converse(train.load_agents(either_network), self.TEST.views)
@@ -661,8 +663,17 @@ class TestTheorems:
         settings = replace(chained_parity.LAPTOP, alphas=alphas, rounds=len(alphas))
         rows = chained_parity.oracle_results(settings, [Arm("oracle", "prob", c, anchoring, raw=True)])["rows"]
         assert rows[0]["excess_loss"] == pytest.approx((1 - c) ** 2 * alphas[0] ** 2 + sum(a * a for a in alphas[1:]))
-        for row in rows:
-            assert row["theory"] is None or row["theory"] == pytest.approx(row["excess_loss"])
+        assume(None not in select(rows, "theory"))  # hypothesis fails the test if this rules out most examples
+        assert select(rows, "theory") == pytest.approx(select(rows, "excess_loss"))
+
+    def test_the_raw_report_has_no_closed_form_once_two_prefixes_share_a_report(self):
+        settings = replace(chained_parity.LAPTOP, alphas=(0.075, 0.2, 0.11), rounds=3)
+        rows = chained_parity.oracle_results(settings, [Arm("oracle", "prob", 0.3, 0.5, raw=True)])["rows"]
+        by_hand = [(0.7 * 0.075) ** 2 + 0.2**2 + 0.11**2, (0.55 * 0.075) ** 2 + (0.7 * 0.2) ** 2 + 0.11**2]
+        assert select(rows, "theory")[:2] == pytest.approx(by_hand)
+        settings = replace(settings, alphas=(0.1, 0.15, 0.11))  # round 2 weighs them by 0.45 and 0.3, so they tie
+        rows = chained_parity.oracle_results(settings, [Arm("oracle", "prob", 0.3, 0.5, raw=True)])["rows"]
+        assert [theory is None for theory in select(rows, "theory")] == [False, False, True]
 
     def test_section_4_shows_harm_and_its_repair(self, cli):
         cli("parity --alphas 0.075 0.2 --confidence 0.3 --calibrate self")
@@ -681,6 +692,8 @@ class TestTheorems:
     def test_the_commands(self, cli):
         cli("parity --alphas 0.2 0.15 0.1 --protocol action")
         assert curve("runs/parity", "bayes_disagreement") == [0.25] * 3
+        for key in "theory", "excess_loss":
+            assert curve("runs/parity", key) == pytest.approx([0.15**2 + 0.1**2, 0.1**2, 0.15**2 + 0.1**2])
         assert "Assumption 3.1 fails" in cli("parity --alphas 0.05 0.05 0.1 0.05")
         assert curve("runs/parity", "excess_loss")[-1] == pytest.approx(0.000625)
         assert "oracle: probabilities: round 4" in cli("parity --epsilon 0.001")

@@ -465,7 +465,7 @@ def theory(arm: Arm, k: int, settings: Settings) -> float | None:
     """Return the excess loss that the paper gives for this arm and round, if it gives one."""
     alphas = settings.weights
     if arm.protocol == "action" and alphas[0] > alphas[1] and settings.agents == 2:
-        return parity.excess_loss(alphas, 1 if k % 2 else 2)  # Theorem 3.3: only b_1 is ever passed on
+        return theorem_3_3(alphas, k)
     if arm.protocol not in ("prob", "history"):
         return None
     if arm == arm.honest or arm.calibrate == "conv":  # Theorem 3.2, and §4's full repair
@@ -480,6 +480,16 @@ def theory(arm: Arm, k: int, settings: Settings) -> float | None:
         return None
     penalty = 0.0 if k == 1 else parity.snapping_penalty(alphas, arm.confidence, arm.anchoring)
     return None if penalty is None else parity.excess_loss(alphas, k) + penalty
+
+
+def theorem_3_3(alphas: np.ndarray, k: int) -> float:
+    """Return the excess loss in round k when two agents send actions, and α_1 > α_2.
+
+    By Theorem 3.3, every message only repeats b_1. So Alice never knows more than she did in round 1. Bob combines
+    b_1 with his own b_2, and never knows more than he did in round 2.
+    """
+    is_alices_turn = k % 2 == 1
+    return parity.excess_loss(alphas, 1 if is_alices_turn else 2)
 
 
 def raw_excess(alphas: np.ndarray, k: int, confidence: float, anchoring: float) -> float | None:

@@ -40,6 +40,8 @@ class Stored:
                 f"{path} does not start with a calibrator for round 1, which has no previous message. "
                 "Save one calibrator for each round."
             )
+        self.notes = json.loads(self.contents)  # the command adds a few keys to what calibrate.save writes
+        self.speakers = self.notes.get("speakers", [list(getattr(each, "speakers", [""])) for each in self.rounds])
 
     @property
     def actions(self) -> list[str]:
@@ -54,7 +56,7 @@ class Stored:
 
     def was_extended(self) -> bool:
         """Files say so. Before 3.2 they did not, but only --extend made a deploy.json with two repaired rounds."""
-        return json.loads(self.contents).get("extended", self.is_same_as(self.path.with_name("deploy.json")))
+        return self.notes.get("extended", self.is_same_as(self.path.with_name("deploy.json")))
 
     def order_of_actions(self, calibrator: Round, log: Transcript) -> list[int]:
         """The log's column for each of a calibrator's actions."""
@@ -78,14 +80,14 @@ class Stored:
         return forecast[:, np.argsort(order)]
 
     def check_speaker(self, k: int, name: str) -> None:
-        calibrator = self.rounds[k - 1]
-        if isinstance(calibrator, calibrate._BySpeaker) and name.casefold() not in map(
-            str.casefold, calibrator.speakers
-        ):
+        """A calibrator suits only its own speaker. A speaker without a name may use a round's only calibrator."""
+        known = self.speakers[k - 1]
+        is_unnamed = len(known) == 1 and "" in (name, known[0])
+        if not is_unnamed and name.casefold() not in map(str.casefold, known):
             found = f"has the speaker {log_files.quoted(name)}" if name else "does not name its speakers"
             raise InputError(
-                f"in round {k}, {self.path} has calibrators for {log_files.listing(list(calibrator.speakers))}, but "
-                f"the log {found}. Use those names in the log's speaker column, or fit on this log."
+                f"in round {k}, {self.path} was fitted for {log_files.listing(known)}, but the log {found}. "
+                "Use the same names in the log's speaker column, or fit on this log."
             )
 
 
@@ -112,15 +114,17 @@ def save(rounds: list[Round], extended: Stored | None, results: Results, out: st
     """
     deploy = Path(out, "deploy.json")
     fitted = new / "deploy.json"
-    calibrate._write(fitted, rounds[: results["deployable"]], extended=extended is not None)
+    speakers, last = results["speakers_by_round"], results["deployable"]
+    calibrate._write(fitted, rounds[:last], extended=extended is not None, speakers=speakers[:last])
     is_deployed = True
     if deploy.exists() and Stored(deploy).is_deployment():
         is_deployed = (extended and extended.is_same_as(deploy)) or filecmp.cmp(deploy, fitted, shallow=False)
     if not is_deployed:
         fitted.unlink()
     if not extended:
-        calibrate._write(new / "calibrators.json", rounds, extended=False)
-    results |= {"fitted": len(rounds), "deployed": is_deployed, "log_looks_raw": False}
+        calibrate._write(new / "calibrators.json", rounds, extended=False, speakers=speakers)
+    results |= {"fitted": len(rounds), "deployed": is_deployed}
+    results["log_looks_raw"] = False  # no key is ever removed from results.json
     results |= {"deploy": str(deploy), "written": str(deploy if extended else Path(out, "calibrators.json"))}
 
 

@@ -175,9 +175,10 @@ def find_answers(table: Table, group_column: str, stored_actions: list[str] | No
 
 def is_in_percent(confidences: array[float]) -> bool:
     highest = max(confidences, default=0)
-    if highest > 1 and statistics.median_low(confidences) <= 10:
+    fractions = sum(0 < confidence < 1 for confidence in confidences)
+    if highest > 1 and (statistics.median_low(confidences) <= 10 or fractions > FEW):
         raise InputError(
-            f"column confidence goes up to {highest:g}, but most of its values are 10 or less. So it may be a scale of "
+            f"column confidence goes up to {highest:g}, but many of its values are small. So it may be a scale of "
             "1 to 5 or 1 to 10, or a mix of fractions and percentages. Write every confidence as a probability, such "
             "as 0.85 or 85%."
         )
@@ -192,12 +193,15 @@ class AnswerValues:
         self.count = {"answer": Counter[str](), "label": Counter[str]()}
         self.questions: dict[str, set[object]] = defaultdict(set)  # the first few questions of each value
         self.all_questions: set[object] = set()  # the first few, too
+        self.columns_with_none: set[str] = set()
 
     def add(self, cells: Cells, question: object) -> None:
         if len(self.all_questions) < 10 * FEW:
             self.all_questions.add(question)
         for column, count in self.count.items():
             name = action_name(cells.get(column))
+            if name == "none":
+                self.columns_with_none.add(column)
             if name not in MISSING:
                 written = log_files.text(cells[column]).removeprefix("'")
                 self.spelling[name] = min(written, self.spelling.get(name, written))
@@ -219,6 +223,13 @@ class AnswerValues:
                 f"as {listing(rare[:3])}. Log the confidence as p_right and the rest as p_wrong instead, with the "
                 "label right or wrong."
             )
+        for name in names:
+            bare = name.lstrip("([*`'\"").rstrip(")]*`'\".")
+            if bare != name and bare in self.spelling:
+                raise InputError(
+                    f"it has both {quoted(self.spelling[bare])} and {quoted(self.spelling[name])} as actions. "
+                    "Write each action in one way, or give clearly different names to different actions."
+                )
         if len(names) < 2:
             raise InputError("its answers and labels name fewer than two actions, so there is nothing to calibrate.")
         if labels and answers and labels.keys().isdisjoint(answers):
@@ -226,4 +237,18 @@ class AnswerValues:
                 f"its answers are {listing(sorted(answers)[:5])}, but its labels are {listing(sorted(labels)[:5])}. "
                 "Write each label as the correct answer."
             )
-        return [self.spelling[name] for name in names]
+        if self.columns_with_none == {"answer", "label"}:
+            raise InputError(
+                "'none' occurs as an answer and as a label. If it is an action, give it another name. "
+                "If it means that a value is missing, leave those cells empty."
+            )
+        return [self.spelling[name] for name in names if not self.is_stray(name)]
+
+    def is_stray(self, name: str) -> bool:
+        """Whether a value is a typing error or a refusal. As an action, it would distort every row's probabilities.
+
+        Such a value is only ever an answer or only ever a label, and it is far rarer than any value that is both.
+        """
+        answers, labels = self.count["answer"], self.count["label"]
+        totals = [answers[other] + labels[other] for other in answers.keys() & labels.keys()]
+        return len(totals) > 1 and 50 * (answers[name] + labels[name]) < min(totals)

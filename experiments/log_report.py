@@ -46,7 +46,7 @@ def findings(settings: Settings, results: Results, rounds: list[Row]) -> Iterato
     if gains:
         yield f"Calibration helps {where(gains, results)}."
     if small_gains:
-        yield f"The gain {where(small_gains, results)} is real in this log, but too small to act on."
+        yield f"The gain {where(small_gains, results)} is real in this log, but too small to act on with these rows."
     if judged and not gains and not small_gains:
         yield "Calibration does not clearly help this log."
 
@@ -54,7 +54,7 @@ def findings(settings: Settings, results: Results, rounds: list[Row]) -> Iterato
     expected = scored if settings.apply or settings.extend else range(1, results["rounds"] + 1)
     if few := sorted(set(expected) - {row["round"] for row in rounds}):
         yield f"Too few groups have labels to judge {numbered(few)}. That takes {LEAST_GROUPS} groups."
-    if unjudged := results["unjudged_speakers"]:
+    if unjudged := [row for row in results["unjudged_speakers"] if row["round"] not in few]:
         names = log_files.listing(list(dict.fromkeys(row["speaker"] for row in unjudged)))
         yield (
             f"Too few groups have labels {where(unjudged, results)} ({names}), so those reports are passed on "
@@ -191,7 +191,9 @@ def round_in_full(summary: Row, results: Results) -> Iterator[str]:
     for row in [row for row in results["rows"] if row["round"] == k]:
         estimates = [printing.estimate(row[name], row[f"{name}_ci"]) for name in (*SCORES, "calibration_loss")]
         lines.append([NAMES[row["calibrate"]], *estimates, f"{row['calibration_floor']:.3f}"])
-    if summary["groups"] >= LEAST_GROUPS:
+    has_speakers = any(row["round"] == k for row in results["speakers"])
+    is_judged = has_speakers or not any(row["round"] == k for row in results["unjudged_speakers"])
+    if summary["groups"] >= LEAST_GROUPS and is_judged:
         for row in [row for row in results["differences"] if row["round"] == k]:
             changes = [printing.estimate(row[name], row[f"{name}_ci"], "+.3f") for name in SCORES]
             lines.append([f"{NAMES[row['arm']]} − {NAMES[row['minus']]}", *changes, "", "", verdict(row)])
@@ -204,8 +206,7 @@ def round_in_full(summary: Row, results: Results) -> Iterator[str]:
     if summary["groups"] >= LEAST_GROUPS:
         sentences = bias_tests.in_words(results["bias"])
         words = next(words for row, words in zip(results["bias"], sentences, strict=True) if row["round"] == k)
-        is_pooled = any(row["round"] == k for row in results["speakers"])
-        yield f"For all speakers together: {words}" if is_pooled else words
+        yield f"For all labelled rows together: {words}" if has_speakers else words
 
 
 def verdict(change: Row) -> str:

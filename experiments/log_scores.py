@@ -177,6 +177,7 @@ def independent_rows(data: Examples, change: np.ndarray) -> float:
     by_variance = len(change) / max(design_effect, 1)
 
     # Rows that share a group and a label may all be about one event. Only differing labels show that they are not.
+    # Each label that differs from its group's most common one counts as two rows, so an even split counts in full.
     actions = data.p.shape[1]
     pairs, counts = np.unique(group * actions + data.y, return_counts=True)
     most_common = np.zeros(group.max() + 1)

@@ -7,7 +7,7 @@ log_report.py prints the result.
 from __future__ import annotations
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -104,7 +104,8 @@ def about(log: Transcript) -> Results:
         "later_rows": log.later_rows,
         "rows_at_chance": int(at_chance),
     }
-    lists = "rows", "bias", "differences", "verdicts", "speakers", "panels", "passed_on", "unjudged_speakers"
+    lists = ["rows", "bias", "differences", "verdicts", "panels", "passed_on"]
+    lists += ["speakers", "unjudged_speakers", "speakers_by_round"]
     return results | {name: [] for name in lists}
 
 
@@ -116,24 +117,31 @@ def fit_rounds(settings: Settings, log: Transcript, deployed: Stored | None, res
     if deployed:
         deployment.check_log_was_made_with(deployed, log, settings.file)
         rounds = list(deployed.rounds)
+        results["speakers_by_round"] = list(deployed.speakers)
         log = log.in_order([log.actions[i] for i in deployed.order_of_actions(rounds[0], log)])  # one order for all
+        log = replace(log, actions=deployed.actions)  # and one spelling
         results["actions"] = log.actions
         last = len(rounds) + 1
         least_groups = LEAST_GROUPS  # a round that joins a deployment stays there, so it must be judged
     first = len(rounds) + 1
 
-    to_fit = log.round >= first
-    speakers_in_rounds = len(np.unique((log.round * len(log.speakers) + log.speaker)[to_fit & (log.round <= last)]))
-    with printing.Progress("Fitting calibrators", speakers_in_rounds) as progress:
-        for k in range(first, last + 1):
-            data = log_scores.examples(log, k)
-            if data.labelled().count_groups() < least_groups:  # such as the last rounds of one long conversation
-                break
-            rounds.append(fit_round(settings, log, k, data, results, progress))
-    if len(rounds) < first:
+    # The last rounds of a few long conversations may have too few labels, and then they get no calibrator.
+    labelled = {k: log_scores.examples(log, k).labelled().count_groups() for k in range(first, last + 1)}
+    last = max((k for k in labelled if labelled[k] >= least_groups), default=0)
+    if not last:
         raise InputError(
             f"{settings.file} has too few labels to fit round {first}. "
             f"Fill the column label in {least_groups} or more groups."
+        )
+    to_fit = (first <= log.round) & (log.round <= last)
+    speakers_in_rounds = len(np.unique((log.round * len(log.speakers) + log.speaker)[to_fit]))
+    with printing.Progress("Fitting calibrators", speakers_in_rounds) as progress:
+        for k in range(first, last + 1):
+            rounds.append(fit_round(settings, log, k, results, progress))
+    if deployed and results["unjudged_speakers"] and not results["speakers"]:
+        raise InputError(
+            f"no speaker in round {first} of {settings.file} has labels in {LEAST_GROUPS} or more groups. "
+            "Add labels, or pool the speakers with --speaker none."
         )
 
     # The log shows what a speaker would hear live only up to the first round that is repaired.
@@ -142,15 +150,16 @@ def fit_rounds(settings: Settings, log: Transcript, deployed: Stored | None, res
     return rounds
 
 
-def fit_round(
-    settings: Settings, log: Transcript, k: int, data: Examples, results: Results, progress: printing.Progress
-) -> Round:
+def fit_round(settings: Settings, log: Transcript, k: int, results: Results, progress: printing.Progress) -> Round:
     """Round k's calibrator for each speaker. Unless cross-validation shows a clear gain, it changes no report."""
+    data = log_scores.examples(log, k)
     names = list(log_scores.speakers_of(log, data))
+    results["speakers_by_round"].append(names)
     data = data.labelled()
-    speakers = log_scores.speakers_of(log, data)
+    least_groups = LEAST_GROUPS if len(names) > 1 else 2  # a lone speaker's scores are shown even if they are unsure
+    by_speaker = log_scores.speakers_of(log, data).items()
+    speakers = {name: rows for name, rows in by_speaker if data.take(rows).count_groups() >= least_groups}
     if len(names) > 1:
-        speakers = {name: rows for name, rows in speakers.items() if data.take(rows).count_groups() >= LEAST_GROUPS}
         results["unjudged_speakers"] += [{"round": k, "speaker": name} for name in names if name not in speakers]
 
     forecasts = {method: data.p.copy() for method in ["none", "self", "conv"] if method != "conv" or k > 1}
@@ -160,14 +169,14 @@ def fit_round(
         if k > 1:
             forecasts["conv"][rows] = cross_validated(settings, own)
         progress.advance()
-    verdicts = log_scores.add_round(results, log, k, data, forecasts)
+    verdicts = log_scores.add_round(results, log, k, data, forecasts) if len(data.p) else []
 
     calibrators: dict[str, Fitted] = dict.fromkeys(names, calibrate._identity(log.actions, uses_prev=k > 1))
-    for (name, rows), verdict in zip(speakers.items(), verdicts, strict=True):
-        if log_scores.is_gain(verdict["change"]):
-            calibrators[name] = fit(settings, data.take(rows))
-            calibrators[name].actions = log.actions
-    if not any(log_scores.is_gain(verdict["change"]) for verdict in verdicts):
+    to_repair = [verdict["speaker"] or names[0] for verdict in verdicts if log_scores.is_gain(verdict["change"])]
+    for name in to_repair:
+        calibrators[name] = fit(settings, data.take(speakers[name]))
+        calibrators[name].actions = log.actions
+    if not to_repair:
         results["passed_on"].append(k)
     return calibrate._BySpeaker(calibrators) if len(names) > 1 else calibrators[names[0]]
 

@@ -58,7 +58,9 @@ def cli(capsys, monkeypatch):
 # lies at least four standard deviations from the mean of eight seeds. Measure again if you change these flags.
 TRAINED = "--preset laptop --size 4 --rounds 2 --steps 100 --layers 3 --n-test 1000 --n-calibrate 500"
 TRAINED += " --protocol prob action --calibrate conv --transcripts"
-TRAINED_GPT = "--size 4 --rounds 2 --steps 300 --batch 64 --n-test 1000 --n-calibrate 300 --calibrate conv"
+TRAINED_GPT = (
+    "--size 4 --rounds 2 --steps 300 --batch 64 --n-test 1000 --n-calibrate 300 --calibrate conv --transcripts"
+)
 
 
 @pytest.fixture(scope="session")

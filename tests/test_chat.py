@@ -61,7 +61,7 @@ class TestChatExperiment:
         assert runs.load("runs/llm")["rows"] == results["rows"]
         assert "(correct)" in cli("show --out runs/llm --case rescue")
         for name in "action", "full", "prob-conv":
-            assert transcripts.read(f"runs/llm/{name}.csv").group_column == "group"
+            assert transcripts.read(f"runs/llm/{name}.csv").columns.group == "group"
 
     def test_an_edited_calibrator_is_fitted_again_and_show_plays_the_runs_own(self, cli, server, monkeypatch):
         command = f"{server.command} --calibrate conv --calibrator paper"

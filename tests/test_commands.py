@@ -271,22 +271,23 @@ class TestShowAndFigures:
         "case, names",
         [("gap", ["actions", "probabilities"]), ("rescue", ["probabilities", "c=0.3, λ=0.5", "c=0.3, λ=0.5 + conv"])],
     )
-    def test_a_case_is_wrong_in_one_arm_and_right_in_the_other(self, cli, trained, case, names):
-        _, _, *blocks = cli(f"show --case {case} --out {trained}").split("\n\n")
+    def test_a_case_is_wrong_in_one_arm_and_right_in_the_other(self, cli, trained, trained_gpt, case, names):
+        folder = trained if case == "gap" else trained_gpt
+        _, _, *blocks = cli(f"show --case {case} --out {folder}").split("\n\n")
         assert [block.splitlines()[0] for block in blocks] == names
         assert [re.findall("[✓✗]", block)[-1] for block in blocks[-2:]] == ["✗", "✓"]
 
-    def test_the_search_for_a_rescue_stops_at_the_first(self, cli, trained, monkeypatch):
+    def test_the_search_for_a_rescue_stops_at_the_first(self, cli, trained_gpt, monkeypatch):
         played = []
         play = mazes.play
         monkeypatch.setattr(mazes, "play", lambda *args: played.append(len(args[-1].walls)) or play(*args))
         monkeypatch.setattr(calibrate.MLP, "fit", None)  # the run has stored its calibrators
         number, move = map(
-            int, re.match(r"Maze (\d+), move (\d+)", cli(f"show --case rescue --out {trained}")).groups()
+            int, re.match(r"Maze (\d+), move (\d+)", cli(f"show --case rescue --out {trained_gpt}")).groups()
         )
         assert sum(played) < number + show.BATCH
 
-        biased, repaired = (transcripts.read(trained / f"gpt-prob-c0.3-a0.5{name}.csv") for name in ("", "-conv"))
+        biased, repaired = (transcripts.read(trained_gpt / f"gpt-prob-c0.3-a0.5{name}.csv") for name in ("", "-conv"))
         is_rescue = (biased.p.argmax(1) != biased.label) & (repaired.p.argmax(1) == biased.label) & (biased.round == 2)
         first = (biased.line[is_rescue].min() - 2) // 2  # two lines a step, below the header
         test = MazeSource(4, 0.3, 2, seed=0).draw("test", 1000)

@@ -223,6 +223,8 @@ class TestReadingReplies:
         "reply",
         [
             "Answer: B\nConfidence: 8",
+            "Answer: B. Paris, 99,5% confident",
+            "Answer: B. Paris (80–90% confident)",
             "Answer: B\nConfidence: 150%",
             "Partner's confidence: 60%\nAnswer: B",
             "Answer: A\nConfidence: 60%\nAnswer: B",

@@ -53,6 +53,19 @@ class TestSpeakers:
         Path("alone.csv").write_text("\n".join(lines))
         cli("calibrate alone.csv --folds 2 --out alone")
         assert np.array_equal(first.predict(p, speaker="timid"), calibrate.load("alone/deploy.json")[0].predict(p))
+        assert "'Honest'" in cli("calibrate log.csv --apply alone/deploy.json --out applied", 2)
+
+    def test_a_round_without_labels_hides_no_later_round(self, cli):
+        write_panel("log.csv", rounds=2)
+        Path("log.csv").write_text(re.sub(r"(?m)^(\d+,1,\w+),[abcd]", r"\1,", Path("log.csv").read_text()))
+        assert re.search("helps .* in round 2.\nToo few .* round 1", cli("calibrate log.csv --folds 2"))
+
+    def test_a_round_in_which_no_speaker_can_be_judged_is_not_added_to_a_deployment(self, cli):
+        p, _, y = bayes_forecasts(60)
+        rows = [[i, k, "alice" if k == 1 else i % 3, "abcd"[y[i]], *p[i]] for i in range(60) for k in (1, 2)]
+        log_files.write("log.csv", HEADER, rows)
+        calibrate.save("c.json", [calibrate._identity(list("abcd"), uses_prev=False)])
+        assert "no speaker in round 2" in cli("calibrate log.csv --extend c.json", 2)
 
     def test_they_can_be_applied_and_extended(self, cli):
         write_panel("log.csv", rounds=2)
@@ -158,6 +171,11 @@ class TestAnswers:
             (ANSWERS.replace("70", "170"), "line 2, column confidence"),
             (ANSWERS.replace("70", "high"), "line 2, column confidence"),
             (ANSWERS.replace("B", "") + "B,B,70\n", "line 2, column answer"),
+            (ANSWERS.replace("C,C", "C,(C)."), r"both 'C' and '\(C\)\.'"),
+            (ANSWERS + "A,A,80\n" * 9 + "A,A,0.8\n" * 4, "mix of fractions and percentages"),
+            (ANSWERS + "None,none,80\n", "another name"),
+            (ANSWERS + "A,A,80\nB,B,80\nC,C,80\n" * 40 + "A,I refuse,50\n", "line 124.* 'I refuse' names no action"),
+            (ANSWERS + "A,A,80\nB,B,80\nC,C,80\n" * 40 + "BB,B,50\n", "line 124.* 'BB' names no action"),
             ("label,answer,confidence\ntrue,A,70\nfalse,B,70\n", "correct answer"),
             ("label,answer,confidence\n" + "".join(f"{i},{i + i % 2 * 99},70\n" for i in range(30)), "p_right"),
             ("group,label,answer,confidence\n" + "".join(f"{i},{i},{i},70\n" * 9 for i in range(30)), "p_right"),

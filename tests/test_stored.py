@@ -68,13 +68,26 @@ def test_a_checkpoint_goes_on_to_the_unbroken_runs_result(cli, monkeypatch, rele
 def test_the_changelogs_flags_go_on_from_the_default_gpt_of_2_0(cli, monkeypatch):
     shutil.copytree(ROOT / "tests/data/2.0/text-checkpoint", "runs/maze")
     [flags] = re.findall("2.0's network is `(.*?)`", (ROOT / "CHANGELOG.md").read_text("utf-8"))
-    command = f"maze {flags} --size 3 --rounds 2 --width 8 --steps 30 --batch 16 --n-test 50"
+    command = f"maze {flags} --size 3 --rounds 2 --width 8 --steps 30 --batch 16 --n-train 120 --n-test 50"
     taken = record_steps(monkeypatch, interrupt=1)
     wanted = re.findall(r"round\S+\.npz", cli(command, 130).partition("wants")[2])
     for path, name in zip(sorted(Path("runs/maze/models").iterdir()), wanted, strict=True):
         path.rename(path.with_name(name))
     cli(command)
     assert taken[1:] == list(range(12, 30))
+
+
+@pytest.mark.parametrize("release", ["3.0", "3.1"])
+def test_the_changelogs_flags_go_on_from_the_default_gpt_of_3_0_and_3_1(cli, monkeypatch, release):
+    shutil.copytree(ROOT / "tests/data" / release, ".", dirs_exist_ok=True)
+    [flags] = re.findall("3.1's network is `(.*?)`", (ROOT / "CHANGELOG.md").read_text("utf-8"))
+    command = f"maze {flags} {TINY.removeprefix('--preset laptop')} --n-train 120 --out text-checkpoint"
+    taken = record_steps(monkeypatch, interrupt=1)
+    found, wanted = re.findall(r"round1-\w+\.partial\.npz", cli(command, 130))
+    Path("text-checkpoint/models", found).rename(Path("text-checkpoint/models", wanted))
+    cli(command)
+    assert taken[:2] == [0, 12]
+    assert curve("text-checkpoint", "log_loss")[0] == pytest.approx(curve("text", "log_loss")[0], abs=1e-3)
 
 
 def test_a_finished_model_is_shown_but_not_reused(cli, release):

@@ -1,6 +1,5 @@
 """Training a network, saving it, and protocols of one's own."""
 
-import math
 import os
 import re
 import socket
@@ -152,8 +151,9 @@ class TestTraining:
         assert re.search("1 layer of.*\n.*not the paper's .* --layers", out)
 
     def test_the_printed_loss_leaves_the_padding_out(self, cli):
-        cli(f"{SMOKE} --rounds 1 --rate 1e-9")  # so the forecasts stay close to uniform
-        assert float(re.search(r"final loss (\S+)", cli.stderr)[1]) == pytest.approx(math.log(4), abs=0.15)
+        cli(f"{SMOKE} --rounds 1 --rate 1e-9")  # so the network stays as it starts
+        [on_test_mazes] = curve("runs/maze", "log_loss", confidence=1)
+        assert float(re.search(r"final loss (\S+)", cli.stderr)[1]) == pytest.approx(on_test_mazes, abs=0.05)
 
     def test_a_world_size_without_torchrun_is_one_process(self, cli, monkeypatch):
         monkeypatch.setenv("WORLD_SIZE", "1")
@@ -225,7 +225,7 @@ class TestSavedModels:
 
     def test_an_edit_to_the_training_trains_anew_and_deletes_nothing(self, cli):
         cli(SMOKE)
-        harmless = [("gpt.py", text, f"{text} edited") for text in ("# (B, actions)", "The paper's GPT", "One update")]
+        harmless = [("gpt.py", text, f"{text} edited") for text in ("# (B, actions)", "The paper's GPT", "Lower the")]
         harmless.append(("collabgap.py", "raw = u + confidence *", "raw = u + 0.9 * confidence *"))
         harmless.append(("calibrate.py", "_BATCH = 256", "_BATCH = 128"))
         assert copy_of_the_source(*harmless).count("reused") == 2
@@ -376,5 +376,5 @@ class TestProtocols:
 
         test = MazeSource(4, 0.3, 2, seed=0).draw("test", 100)
         first, second = collabgap.converse(train.load_agents("runs/maze", "doubt", "cpu"), test.views)
-        assert set(first.message.sum(1)) == {0.5, 1}
+        assert first.message.sum(1).tolist() == (0.5 + 0.5 * (first.forecast.max(1) > 0.9)).tolist()
         assert maze.success(second.forecast, test.steps).mean() == curve("runs/maze", "success", protocol="doubt")[1]
