@@ -99,9 +99,11 @@ def _calibrate(line: _CommandLine) -> None:
 
     To fit calibrators on a log:
       python train.py calibrate examples/conversations.csv
-    To fit the next round, on a new log that was recorded with deploy.json in use:
+    That writes deploy.json, for use in your running system, and calibrators.json, for
+    finished logs. Calibrating one round changes the later messages. So run your agents
+    with deploy.json, and fit the next round on the new log:
       python train.py calibrate NEW.csv --extend runs/calibrate/deploy.json
-    To apply saved calibrators to another log:
+    To calibrate a finished log:
       python train.py calibrate OTHER.csv --apply runs/calibrate/calibrators.json
     """
     from experiments import log_report, own_data

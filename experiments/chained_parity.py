@@ -128,20 +128,23 @@ class Settings(Training):
     calibrate: tuple[str, ...] = repair_setting()
     calibrator: str = setting(
         "The calibrator to use: exact is the true conditional mean, paper is the paper's MLP, and tuned is ours. "
-        "Only the oracle has an exact calibrator, so for a GPT exact means tuned.",
+        "With --model gpt, tuned is used in place of exact.",
         "exact",
         choices=["exact", *CALIBRATORS],
         needs=CALIBRATED,
     )
 
     alphas: tuple[float, ...] = setting(
-        "The weights α, one for each bit. By default each weight is half of the one before, and they sum to 0.49.",
+        "The weights α, which say how far each bit moves the probability of the label. "
+        "By default each weight is half of the one before, and they sum to 0.49.",
         (),
         may_repeat=True,
     )
     bits: int = setting("The number of bits in a world.", 30, limits=(1, 64), needs=NO_ALPHAS)
     epsilon: float = setting(
-        "A target for the excess loss. The output names the first round that reaches it.", 0.001, limits=(1e-300, 1)
+        "Name the first round whose squared loss is within this distance of an agent who sees every bit.",
+        0.001,
+        limits=(1e-300, 1),
     )
     rounds: int = setting(
         "The number of messages in a conversation. By default there is one for each bit, "

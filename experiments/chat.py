@@ -70,9 +70,9 @@ class Settings:
         choices=["action", "prob", "sampled", "full", "solo"],
     )
     calibrate: tuple[str, ...] = setting(
-        "How to repair the reported probabilities. self calibrates each report by itself, conv also uses the previous "
-        "message, and rare, the paper's baseline, replaces a report that favours up or left with an even split "
-        "between down and right. The repair applies to prob, or to sampled in a run without prob.",
+        "How to repair the reported probabilities. self calibrates each report by itself. conv also uses the previous "
+        "message. rare is the paper's baseline, which overrides the rarely correct moves up and left. "
+        "Only one protocol is repaired: prob if you chose it, and otherwise sampled.",
         (),
         choices=["none", "self", "conv", "rare"],
         needs=PROBABILITIES,

@@ -99,7 +99,10 @@ def what_to_deploy(settings: Settings, results: Results) -> Iterator[str]:
 
     if not results["deployed"]:
         yield f"{deploy} is from an earlier fit, and it stays as it is."
-        yield "To add a round to it, name it with --extend. To start again, use another --out."
+        if settings.extend:
+            yield f"Nothing was added to {settings.extend}. Give its own folder as --out, or use another --out."
+        else:
+            yield "To add a round to it, name it with --extend. To start again, use another --out."
     elif not is_repaired and not settings.extend:
         yield f"There is nothing to deploy, because {deploy} changes no report."
     elif results["is_calibrated"] and not settings.extend:
@@ -222,6 +225,7 @@ def key(settings: Settings, results: Results, has_full_tables: bool) -> Iterator
     """What the words in the tables mean."""
     if settings.apply:
         yield f"Brackets are 90% intervals. The calibrators are those in {settings.apply}."
+        yield "If they were fitted on this very log, then these scores are too good."
     else:
         name = printing.CALIBRATOR_NAMES[settings.calibrator]
         yield f"Brackets are 90% intervals. The calibrator is {name}, cross-validated in {settings.folds} folds."

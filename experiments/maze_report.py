@@ -32,7 +32,7 @@ def heading(settings: Settings, results: Results) -> str:
     elif GPT.is_met(settings):
         lines.append("This GPT is a small stand-in for the paper's. docs/departures.md lists what we changed.")
     if any(Arm.of(row).biased for row in results["rows"]):
-        lines.append("A biased report is scaled by the confidence c, and pulled toward the previous message by λ.")
+        lines.append("The bias flattens a report if c < 1, and pulls it toward the previous message if λ > 0.")
     if "oracle" in settings.model:
         lines.append(f"The oracle is an exact Bayes agent. The cells are divided in {settings.splits} different ways.")
     return "\n".join(lines)

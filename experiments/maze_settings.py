@@ -63,7 +63,7 @@ class Settings(Training):
     )
     calibrator: str = calibrator_setting("paper")
     model: tuple[str, ...] = setting(
-        "Who speaks: trained networks (gpt), or exact Bayes agents (oracle), which need --size 3 or 4.",
+        "Who speaks. gpt means trained networks of either kind. oracle means exact Bayes agents, for --size 3 or 4.",
         ("gpt",),
         choices=["gpt", "oracle"],
     )
@@ -92,9 +92,11 @@ class Settings(Training):
     digits: int = tuning(
         "For the GPT: the number of decimals of each probability that it reads.", 4, GPT, limits=(1, 8)
     )
-    walker_last: bool = tuning("For the GPT: write the cells backwards, so that the walker's comes last.", False, GPT)
+    walker_last: bool = tuning(
+        "For the GPT: list the cells of a maze so that the current position comes last.", False, GPT
+    )
     window: int = tuning(
-        "For the GPT: embed each token together with this many tokens before it. The paper's GPT has 0.",
+        "For the GPT: let each token's embedding also encode this many tokens before it. The paper's GPT has 0.",
         0,
         GPT,
         limits=(0, 64),
@@ -176,7 +178,8 @@ LAPTOP = Settings(encoding="fast", width=32, layers=4, heads=4, steps=800, batch
 
 ABOUT_PRESETS = (
     "faithful is a small GPT, and paper is the paper's full-size GPT, which needs a GPU. "
-    "The others train our grid network, which is not a GPT."
+    "The others train our grid network, which reads a maze as a grid of cells. "
+    "From the shortest training to the longest, they are smoke, quick, laptop and best."
 )
 PRESETS = {
     "faithful": FAITHFUL,  # the default

@@ -29,20 +29,20 @@ FITTING = Need("a run without --apply", lambda run: not run.apply)
 class Settings:
     file: str = setting("The log, as a CSV or JSON Lines file with one row for each message.", "")
     group: str = setting(
-        "The column that shows which rows are not independent, such as the question. "
-        "Give none if all conversations are independent.",
+        "A column such as a question's id. Rows that share a value in it count as one piece of evidence. "
+        "Use --group none if all conversations are independent.",
         "",
         metavar="COLUMN",
     )
     speaker: str = setting(
         "The column that says who sent each message, if it is not called speaker, agent or model. "
-        "Give none to fit one calibrator for all speakers.",
+        "Use --speaker none to fit one calibrator for all speakers.",
         "",
         metavar="COLUMN",
     )
     skip_bad_rows: bool = setting("Leave out every conversation that has an unreadable row.", False)
     extend: str = setting(
-        "Keep the calibrators in this deploy.json, and fit the next round on a log that was made with them in use.",
+        "Load this deploy.json, and add a calibrator for the next round. Your agents must have used it for this log.",
         "",
         needs=FITTING,
         metavar="FILE",

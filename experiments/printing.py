@@ -18,7 +18,8 @@ ABOUT_CONDITIONS = (
     "Each condition is one way for the agents to talk: what they send, and whether it is biased or calibrated."
 )
 ABOUT_FLOOR = (
-    "The floor is the calibration loss that perfectly calibrated reports would show by chance on this many rows."
+    "The calibration loss is the distance between the reported probabilities and how often things happen. "
+    "Its floor is what chance alone would give."
 )
 REPAIRS = {"conv": "conversation calibration", "self": "self-calibration", "rare": "the rare-action rule"}
 CALIBRATOR_NAMES = {"paper": "the paper's MLP", "tuned": "our tuned calibrator"}
@@ -204,18 +205,20 @@ def success_table(rows: list[Row]) -> str:
 
 
 def summary(rows: list[Row], shares: list[Row]) -> str:
-    """Describe the last round in one sentence, first for the honest arms and then for the headline arm."""
+    """Describe the last round, first for the honest arms and then for the headline arm."""
     solved = {arm: f"{curve[-1]['success']:.1%}" for arm, curve in curves(rows).items()}
-    parts = [f"{solved[arm]} with {arm}" for arm in solved if arm == arm.honest]
+    honest = ", and ".join(f"{solved[arm]} with {arm}" for arm in solved if arm == arm.honest)
+    last_round = max(row["round"] for row in rows)
+    lines = [f"After round {last_round}, the share of mazes solved is {honest}."] if honest else []
     arm = headline(rows)
     if arm.uncalibrated != arm.honest:
-        parts.append(f"{solved[arm.uncalibrated]} with {'bias' if arm.biased else 'reports'} {arm.uncalibrated}")
+        reports = "biased reports" if arm.biased else "reports"
+        lines.append(f"With {reports} ({arm.uncalibrated}), it is {solved[arm.uncalibrated]}.")
     if arm.calibrate != "none":
-        parts.append(f"and {solved[arm]} after {REPAIRS[arm.calibrate]}")
+        lines.append(f"After {REPAIRS[arm.calibrate]}, it is {solved[arm]}.")
     for row in curves(shares).get(arm, []):
-        parts.append(f"which wins back {estimate(row['share'], row['share_ci'], '.1%')} of the drop in success")
-    last_round = max(row["round"] for row in rows)
-    return printable(f"After round {last_round}, the share of mazes solved is {', '.join(parts)}.")
+        lines.append(f"So calibration wins back {estimate(row['share'], row['share_ci'], '.1%')} of the drop.")
+    return "\n".join(map(printable, lines))
 
 
 def spread(rows: list[Row]) -> str:

@@ -147,10 +147,11 @@ class Training:
     weight_decay: float = tuning("The weight decay of the matrices and the embeddings.", 0.0, limits=(0, 1))
     position_rate: float = tuning("Train the position embeddings at this many times --rate.", 1.0, limits=(0, 100))
     favour_hard: bool = tuning(
-        "Train more often on examples that the previous round got wrong, and weigh them less to make up for it.", False
+        "Draw more of the examples that the previous round got wrong, and reweight them to keep the loss unbiased.",
+        False,
     )
     easy_chance: float = tuning(
-        "With --favour-hard: about how often an easy example is drawn, relative to the hardest.",
+        "With --favour-hard: at 0.05, an easy example is drawn roughly a twentieth as often as the hardest.",
         0.05,
         limits=(1e-3, 10),
     )

@@ -68,7 +68,7 @@ def run(settings: Settings) -> None:
 
     move = test.steps.move[step]
     title = f"Maze {test.steps.maze[step] + skipped + 1}, move {test.moves_made[step] + 1}"
-    title += f". The correct move is {maze.MOVES[move]}."
+    title += f". The correct move is to go {maze.MOVES[move]}."
     about = printing.parts_used(results["config"])
     names = printing.agent_names(test.agents)
     views = {

@@ -317,7 +317,7 @@ class TestShowAndFigures:
         shutil.copytree(trained, "runs/maze")
         Path("mine.txt").write_text(ONE_MAZE)
         shown = cli("show --test-mazes mine.txt --step 4", figures=True)
-        assert "The correct move is down" in shown
+        assert "The correct move is to go down" in shown
         assert " @  .  . [.]" in shown
         for name in "figure", "reliability", "conversation":
             assert Path(f"runs/maze/{name}.png").read_bytes().startswith(b"\x89PNG")
