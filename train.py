@@ -28,14 +28,18 @@ from experiments.settings import EXPERIMENT, GROUPS, InputError, flag, is_first_
 def _maze(line: _CommandLine) -> None:
     """Train agents that solve mazes by talking, and score them (Section 5.1).
 
-    Each round has its own network. The agents are scored with honest reports, with
-    biased reports, and, if you give --calibrate, with calibrated reports.
+    Each agent sees only some cells of a maze. The agents talk in turns, and each turn is
+    a round with its own network. The probabilities that an agent sends are its report.
+    We score the agents with honest reports, and then with reports that we bias on
+    purpose. If you give --calibrate, we also score them after correcting that bias.
 
-    For the main result, and then for Figures 4 and 5:
+    To see calibration repair the bias:
       python train.py maze --protocol prob --calibrate conv
+    To draw the paper's Figures 4 and 5, which compare two biases and two repairs:
       python train.py maze --protocol prob action --calibrate self conv --anchoring 0 0.5
 
-    The network is a small GPT by default, and our faster grid network with --preset laptop.
+    The default network is a small GPT. --preset laptop trains our grid network instead,
+    which reads a maze as a grid of cells.
     The trained networks are saved in --out, so you can try another bias without training
     again. If a run stops, the same command continues it.
     """
@@ -46,13 +50,14 @@ def _maze(line: _CommandLine) -> None:
 
 
 def _parity(line: _CommandLine) -> None:
-    """Compare measurements on the chained parity task with the theorems (Sections 3 and 4).
+    """Test the paper's theorems on chained parity, a game with random bits (Sections 3 and 4).
 
-    Each agent sees only some of a sequence of random bits, and the probability of the
-    label depends on all of them. One setting of the bits is called a world.
+    The agents predict a label, 0 or 1, whose chance depends on a row of random bits. Each
+    agent sees only some of the bits. One setting of the bits is called a world.
 
-    For Theorems 3.2 and 3.3, and then for Figure 3:
+    To see the loss fall with probabilities and stall with actions (Theorems 3.2 and 3.3):
       python train.py parity --alphas 0.2 0.15 0.1 --protocol prob action
+    To see trained GPTs do the same (Figure 3):
       python train.py parity --model oracle gpt --protocol prob action
     """
     from experiments import chained_parity
@@ -62,7 +67,7 @@ def _parity(line: _CommandLine) -> None:
 
 
 def _warmup(line: _CommandLine) -> None:
-    """Run the two-bit example, in which a probability reveals what an action hides (Appendix B)."""
+    """Play a tiny game in which a probability tells the partner more than a best guess (Appendix B)."""
     from experiments import chained_parity
 
     settings = line.settings({"default": chained_parity.WarmUp()})
@@ -93,15 +98,17 @@ def _llm(line: _CommandLine) -> None:
 def _calibrate(line: _CommandLine) -> None:
     """Measure and repair the bias in a log of your own agents' conversations.
 
-    A log is a CSV or JSON Lines file with one row for each message. It has the columns
-    conversation, round, label (the correct action), optionally speaker, and either
-    p_<action> for each action, or answer and confidence.
+    A log is a CSV or JSON Lines file with one row for each message. Every row needs the
+    columns conversation, round and label, which is the correct action. Add a column for
+    the probability of each action, such as p_yes and p_no. Or add the columns answer and
+    confidence, such as B and 85%. A column called speaker is optional.
 
     To fit calibrators on a log:
       python train.py calibrate examples/conversations.csv
-    That writes deploy.json, for use in your running system, and calibrators.json, for
-    finished logs. Calibrating one round changes the later messages. So run your agents
-    with deploy.json, and fit the next round on the new log:
+    That writes two files. calibrators.json corrects logs that you have already recorded.
+    deploy.json corrects your agents while they talk. It grows by one round at a time,
+    because correcting a round changes the later messages. To add the next round, run your
+    agents with deploy.json, record a new log, and give this command:
       python train.py calibrate NEW.csv --extend runs/calibrate/deploy.json
     To calibrate a finished log:
       python train.py calibrate OTHER.csv --apply runs/calibrate/calibrators.json
@@ -134,10 +141,10 @@ def _sweep(line: _CommandLine) -> None:
 
 
 def _claims(line: _CommandLine) -> None:
-    """Check each result of the paper that needs no chat model, and say whether it holds here."""
-    from experiments import claims, maze_settings
+    """Repeat the paper's experiments, except those with chat models, and say which results hold."""
+    from experiments import claims
 
-    settings = line.settings(claims.PRESETS, f"On mazes, {maze_settings.ABOUT_PRESETS}")
+    settings = line.settings(claims.PRESETS, "They are the presets of the same name in the maze and parity commands.")
     _experiment("claims", settings, claims.run, claims.describe)
 
 

@@ -45,7 +45,7 @@ WHOLE_TABLE = 16  # with more bits than this, the oracle's table holds only the 
 @dataclass(frozen=True)
 class WarmUp:
     epsilon: float = setting(
-        "The margin ε of Appendix B. After hearing Alice's action, Bob is right with probability 3/4 + ε.",
+        "Both bits are 1 with probability 1/4 − ε. So if Bob hears only Alice's action, his accuracy is 3/4 + ε.",
         0.05,
         limits=(1e-300, 1),
     )
@@ -121,13 +121,14 @@ class Settings(Training):
     confidence: tuple[float, ...] = confidence_setting(1.0)
     anchoring: tuple[float, ...] = anchoring_setting(0.0, needs=REPLIES)
     warp: bool = setting(
-        "Also pass each biased report through arcsinh, a distortion that is invertible but not affine.",
+        "Also bend each biased report with a curve (arcsinh), to test whether calibration undoes a nonlinear bias.",
         False,
         needs=BIASED,
     )
     calibrate: tuple[str, ...] = repair_setting()
     calibrator: str = setting(
-        "The calibrator to use: exact is the true conditional mean, paper is the paper's MLP, and tuned is ours. "
+        "The model that corrects reports. exact computes the true chance of the label from the messages that it sees. "
+        "paper fits the paper's small neural network, and tuned fits this program's own design. "
         "With --model gpt, tuned is used in place of exact.",
         "exact",
         choices=["exact", *CALIBRATORS],
@@ -142,13 +143,13 @@ class Settings(Training):
     )
     bits: int = setting("The number of bits in a world.", 30, limits=(1, 64), needs=NO_ALPHAS)
     epsilon: float = setting(
-        "Name the first round whose squared loss is within this distance of an agent who sees every bit.",
+        "Print the first round whose squared loss is at most this far above the loss of an agent who sees every bit.",
         0.001,
         limits=(1e-300, 1),
     )
     rounds: int = setting(
-        "The number of messages in a conversation. By default there is one for each bit, "
-        "or 5 if there are more than 12 bits.",
+        "The number of messages in a conversation. The default is 5. "
+        "With 12 bits or fewer, the default is the number of bits.",
         0,
         limits=(1, 64),
     )
@@ -208,7 +209,7 @@ PAPER = Settings(
 )
 ABOUT_PRESETS = (
     "paper trains the paper's full-size GPT, which needs a GPU. "
-    "The others use the oracle, and train a small GPT if you give --model gpt."
+    "The others use the oracle. With --model gpt, they train a small GPT instead, or a tiny one for smoke."
 )
 PRESETS = {
     "laptop": LAPTOP,

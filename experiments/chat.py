@@ -64,15 +64,16 @@ class Settings:
         metavar="URL",
     )
     protocol: tuple[str, ...] = setting(
-        "What the agents send: one move (action), written probabilities (prob), each move's frequency in several "
-        "replies (sampled), or the whole reply (full). With solo, one agent sees the whole maze and has no partner.",
+        "What the agents send. action sends one move, and prob sends the probabilities that the model states. "
+        "sampled asks the model several times, and sends how often it chose each move. full sends its whole reply. "
+        "With solo, one agent sees the whole maze and has no partner.",
         ("prob",),
         choices=["action", "prob", "sampled", "full", "solo"],
     )
     calibrate: tuple[str, ...] = setting(
-        "How to repair the reported probabilities. self calibrates each report by itself. conv also uses the previous "
-        "message. rare is the paper's baseline, which overrides the rarely correct moves up and left. "
-        "Only one protocol is repaired: prob if you chose it, and otherwise sampled.",
+        "How to repair the reported probabilities. With self, the correction looks only at the report. With conv, "
+        "it also looks at the previous message. With rare, a report that favours up or left, which are rarely correct, "
+        "becomes an even split between down and right. If you give both prob and sampled, only prob is repaired.",
         (),
         choices=["none", "self", "conv", "rare"],
         needs=PROBABILITIES,

@@ -63,21 +63,27 @@ class Settings(Training):
     )
     calibrator: str = calibrator_setting("paper")
     model: tuple[str, ...] = setting(
-        "Who speaks. gpt means trained networks of either kind. oracle means exact Bayes agents, for --size 3 or 4.",
+        "Who speaks. gpt is a trained network, which --preset chooses. oracle is an agent that computes exact "
+        "probabilities from what it has seen and heard, and it needs --size 3 or 4.",
         ("gpt",),
         choices=["gpt", "oracle"],
     )
     rounds: int = setting("The number of messages in a conversation.", 4, limits=(1, 64))
-    agents: int = setting("The number of agents. Each cell is shown to one of them.", 2, limits=(1, 64))
+    agents: int = setting("The number of agents. The maze's cells are divided among them.", 2, limits=(1, 64))
     seed: tuple[int, ...] = seed_setting()
 
     size: int = setting("The number of cells along each side of a maze.", 6, limits=(3, 7), group=MAZES)
-    wall_density: float = setting("The chance that a cell starts as a wall.", 0.3, limits=(0, 0.5), group=MAZES)
+    wall_density: float = setting(
+        "The chance that each cell is made a wall. More walls are then added until only one solution is left.",
+        0.3,
+        limits=(0, 0.5),
+        group=MAZES,
+    )
     n_calibrate: int = setting("The number of mazes to fit the calibrators on.", 4000, limits=(1, 10**6), group=MAZES)
     n_test: int = setting("The number of mazes to score.", 5000, limits=(1, 10**6), needs=DRAWN_MAZES, group=MAZES)
     test_mazes: str = setting("Score the mazes in this file instead of random ones.", "", group=MAZES, metavar="FILE")
     splits: int = setting(
-        "For the oracle: how many different ways the cells are divided between the agents.",
+        "For the oracle: draw this many ways to divide the cells among the agents, and give each test maze one.",
         200,
         limits=(1, 100_000),
         needs=ORACLE,
@@ -90,24 +96,28 @@ class Settings(Training):
         "The network to train: text is the GPT, and fast is our grid network.", choices=["fast", "text"]
     )
     digits: int = tuning(
-        "For the GPT: the number of decimals of each probability that it reads.", 4, GPT, limits=(1, 8)
+        "For the GPT: round each probability to this many decimals before the GPT reads it.", 4, GPT, limits=(1, 8)
     )
     walker_last: bool = tuning(
-        "For the GPT: list the cells of a maze so that the current position comes last.", False, GPT
+        "For the GPT: reorder its input so that the cell from which the agents move comes last.", False, GPT
     )
     window: int = tuning(
-        "For the GPT: let each token's embedding also encode this many tokens before it. The paper's GPT has 0.",
+        "For the GPT: build each token's input vector from that token and this many before it. The paper uses 0.",
         0,
         GPT,
         limits=(0, 64),
     )
-    distances: bool = tuning("For the GPT: learn an attention score for each distance between tokens.", False, GPT)
+    distances: bool = tuning(
+        "For the GPT: add a learned amount to each attention score, based on how far apart the two tokens are.",
+        False,
+        GPT,
+    )
     expansion: int = tuning("For the GPT: make each MLP this many times as wide as --width.", 4, GPT, limits=(1, 16))
     embedding_scale: float = tuning(
         "For the GPT: the standard deviation of the embeddings at the start.", 0.3, GPT, limits=(1e-3, 10)
     )
     message_floor: float = tuning(
-        "For the grid network: the number that is added to a received probability before taking its logarithm.",
+        "The grid network reads a probability p as log(p + X). A larger X makes tiny probabilities look alike.",
         0.02,
         GRID,
         limits=(1e-9, 1),
@@ -177,7 +187,7 @@ PAPER = Settings(
 LAPTOP = Settings(encoding="fast", width=32, layers=4, heads=4, steps=800, batch=64, rate=0.025, favour_hard=True)
 
 ABOUT_PRESETS = (
-    "faithful is a small GPT, and paper is the paper's full-size GPT, which needs a GPU. "
+    "paper trains the paper's full-size GPT, which needs a GPU. faithful trains a much smaller GPT. "
     "The others train our grid network, which reads a maze as a grid of cells. "
     "From the shortest training to the longest, they are smoke, quick, laptop and best."
 )

@@ -29,7 +29,8 @@ FITTING = Need("a run without --apply", lambda run: not run.apply)
 class Settings:
     file: str = setting("The log, as a CSV or JSON Lines file with one row for each message.", "")
     group: str = setting(
-        "A column such as a question's id. Rows that share a value in it count as one piece of evidence. "
+        "A column such as a question's id. Rows that share a value in it are not treated as independent: "
+        "they stay in one fold of the cross-validation, and the error bars allow for their likeness. "
         "Use --group none if all conversations are independent.",
         "",
         metavar="COLUMN",
@@ -42,13 +43,14 @@ class Settings:
     )
     skip_bad_rows: bool = setting("Leave out every conversation that has an unreadable row.", False)
     extend: str = setting(
-        "Load this deploy.json, and add a calibrator for the next round. Your agents must have used it for this log.",
+        "Load this deploy.json, and add a calibrator for the next round. "
+        "Record the log while your agents use this same deploy.json.",
         "",
         needs=FITTING,
         metavar="FILE",
     )
     apply: str = setting(
-        "Fit nothing, and write a copy of the log that is calibrated by the calibrators in this file.",
+        "Correct the log with the calibrators that are saved in FILE, and write the result as a copy.",
         "",
         metavar="FILE",
     )

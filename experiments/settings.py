@@ -78,20 +78,26 @@ def tuning(help: str, default: Any = MISSING, needs: Need = TRAINED, **options: 
 
 
 def calibrator_setting(default: str, needs: Need | None = CALIBRATED) -> Any:
-    about = "The calibrator to fit: paper is the paper's MLP, and tuned is ours, which needs fewer labels."
+    about = (
+        "The model that corrects reports. paper is the paper's small neural network. "
+        "tuned is this program's own design, which needs fewer examples with known answers."
+    )
     return setting(about, default, choices=CALIBRATORS, needs=needs)
 
 
 def repair_setting() -> Any:
     about = (
-        "How to repair biased reports. self calibrates each report by itself, "
-        "and conv, the paper's conversation calibration, also uses the previous message."
+        "How to repair biased reports. With self, the correction looks only at the report. "
+        "With conv, which is conversation calibration, it also looks at the previous message."
     )
     return setting(about, (), choices=["none", "self", "conv"])
 
 
 def confidence_setting(default: float, needs: Need | None = None) -> Any:
-    about = "The confidence factor c of the bias. Reports are honest at 1, timid below 1, and overconfident above 1."
+    about = (
+        "Bias each report by multiplying its distance from an even split by this factor, which the paper calls c. "
+        "Reports are honest at 1, timid below 1, and overconfident above 1."
+    )
     return setting(about, (default,), limits=(1e-6, 100), needs=needs)
 
 
@@ -110,7 +116,7 @@ def device_setting() -> Any:
 
 
 def models_setting(needs: Need | None = None) -> Any:
-    about = "The folder in which trained networks are saved and reused. By default it is the folder models in --out."
+    about = "The folder in which trained networks are saved and reused. The default is models/ inside --out."
     return setting(about, "", needs=needs, group=FILES, metavar="FOLDER")
 
 
@@ -147,11 +153,12 @@ class Training:
     weight_decay: float = tuning("The weight decay of the matrices and the embeddings.", 0.0, limits=(0, 1))
     position_rate: float = tuning("Train the position embeddings at this many times --rate.", 1.0, limits=(0, 100))
     favour_hard: bool = tuning(
-        "Draw more of the examples that the previous round got wrong, and reweight them to keep the loss unbiased.",
+        "Train more often on the examples that the previous round's network got wrong. "
+        "Each of them then counts for less, so the expected loss stays the same.",
         False,
     )
     easy_chance: float = tuning(
-        "With --favour-hard: at 0.05, an easy example is drawn roughly a twentieth as often as the hardest.",
+        "With --favour-hard: roughly how often an easy example is picked, relative to the hardest.",
         0.05,
         limits=(1e-3, 10),
     )

@@ -31,14 +31,17 @@ class Settings:
         "The number of the move to show, counted from 1. By default --case chooses the move.", 0, limits=(1, math.inf)
     )
     case: str = setting(
-        "The kind of move to look for. any is the move that the conversation helps most, gap is the clearest move on "
-        "which probabilities beat actions, and rescue is the first move that calibration puts right.",
+        "The kind of move to look for. any finds the move where talking helps most. gap finds the move where "
+        "probabilities beat actions by the most. rescue finds the first wrong move that calibration corrects.",
         "any",
         choices=["any", "gap", "rescue"],
         needs=Need("a run without --step", lambda run: not run.step),
     )
     test_mazes: str = setting(
-        "Let the networks of a maze run play the mazes in this file instead.", "", group=MAZES, metavar="FILE"
+        "Show the trained agents on the mazes in this file, in place of the run's own test mazes.",
+        "",
+        group=MAZES,
+        metavar="FILE",
     )
     device: str = device_setting()
     out: str = setting("The folder of the finished run.", "runs/maze", group=FILES, metavar="FOLDER")
