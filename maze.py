@@ -86,16 +86,15 @@ def views(walls: np.ndarray, owner: np.ndarray, steps: Steps, agents: int = 2) -
     walls = _checked_walls(walls)
     owner = _checked_owner(owner, walls, steps, agents)
     symbols = np.where(walls, np.int8(_WALL), np.int8(_OPEN))
-    result = []
+    result = np.empty((agents, len(steps.maze), walls.shape[1] ** 2 + 1), np.int8)  # (agents, steps, size² + 1)
     for agent in range(agents):
         cells = np.where(owner == agent, symbols, np.int8(_HIDDEN))
         cells = cells.reshape(len(walls), -1)  # (mazes, size²)
         cells[:, 0] = _WALKER  # here @ marks the start: serialise() moves it to the walker's cell
         cells[:, -1] = _GOAL
-        view = np.pad(cells, [(0, 0), (0, 1)])[steps.maze]  # (steps, size² + 1)
-        view[:, -1] = steps.cell
-        result.append(view)
-    return result
+        result[agent, :, :-1] = cells[steps.maze]
+        result[agent, :, -1] = steps.cell
+    return list(result)
 
 
 def serialise(view: np.ndarray, message: np.ndarray | None, digits: int = 4) -> np.ndarray:

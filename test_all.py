@@ -23,7 +23,7 @@ import gpt
 import maze
 import parity
 import train
-from experiments import arms, chained_parity, encoders, learner, maze_settings, printing, runs
+from experiments import arms, chained_parity, encoders, learner, maze_settings, mazes, printing, runs
 from experiments.arms import Arm, Talk
 from experiments.maze_sets import MazeSource
 from tests.support import (
@@ -534,6 +534,16 @@ class TestMazeExperiment:
         accuracy = (p.argmax(1) == y).mean()
         assert (right * weight).mean().item() == pytest.approx(accuracy, abs=0.003)
         assert right.mean() < accuracy - 0.05
+
+    def test_writing_the_text_in_blocks_changes_nothing(self, monkeypatch):
+        view = MazeSource(6, 0.3, 2, seed=0).draw("test", 10).views[0]
+        message = np.random.default_rng(0).dirichlet(np.ones(4), len(view))
+        encoder = mazes.text_encoder(maze_settings.FAITHFUL)
+        monkeypatch.setattr(encoders, "BLOCK", 7)
+        for received in None, message:
+            assert np.array_equal(encoder.tokens(view, received), encoder.text(view, received))
+        with pytest.raises(ValueError, match=f"each of the {len(view)} steps"):
+            encoder.tokens(view, message[:-1])
 
     def test_the_default_is_a_gpt_with_the_papers_mlp(self, cli):
         out = cli("maze --protocol prob --calibrate conv --size 3 --rounds 1 --steps 2 --n-test 9 --n-calibrate 9")

@@ -18,6 +18,8 @@ import maze
 
 Network = gpt.CausalGPT | gpt.GridNet
 
+BLOCK = 65_536  # the most rows that we write as text at once
+
 
 @dataclass(frozen=True)
 class TextEncoder:
@@ -30,11 +32,11 @@ class TextEncoder:
         return gpt.CausalGPT(self.config)
 
     def examples(self, view: np.ndarray, received: Any, labels: np.ndarray) -> gpt.Examples:
-        tokens = torch.from_numpy(self.text(view, received))
+        tokens = torch.from_numpy(self.tokens(view, received))
         return gpt.Examples((tokens,), torch.from_numpy(labels), weight=torch.ones(len(labels)))
 
     def forecast(self, model: Network, view: np.ndarray, received: Any) -> np.ndarray:
-        return model.forecast(self.text(view, received)).numpy()
+        return model.forecast(self.tokens(view, received)).numpy()
 
     def logits(self, model: Network, view: np.ndarray, received: Any) -> np.ndarray:
         return model(torch.from_numpy(self.text(view, received))).detach().numpy()
@@ -42,6 +44,21 @@ class TextEncoder:
     def sum_by_example(self, view: np.ndarray, values: np.ndarray) -> torch.Tensor:
         """Sum the rows' values within each example. Here an example is one row, so the values stay as they are."""
         return torch.from_numpy(values)
+
+    def tokens(self, view: np.ndarray, received: Any) -> np.ndarray:
+        """Return text(view, received). A large set is written in blocks, which keeps the temporary arrays small."""
+        if len(view) <= BLOCK or (received is not None and len(received) != len(view)):
+            return self.text(view, received)
+
+        def block(rows: slice) -> np.ndarray:
+            return self.text(view[rows], None if received is None else received[rows])
+
+        first = block(slice(1))
+        tokens = np.empty((len(view), first.shape[1]), first.dtype)
+        for start in range(0, len(view), BLOCK):
+            rows = slice(start, start + BLOCK)
+            tokens[rows] = block(rows)
+        return tokens
 
 
 # Ours: the grid network

@@ -124,16 +124,21 @@ class Learner:
         weights are 0.05 and 1.05: the second is drawn 21 times as often, and counts 1/21 as much.
         The forecast only picks the examples. The network reads the message, which may be an action.
         """
+        n = self.settings.steps * self.settings.batch
+        drawn, importance = systematic_sample(self.sampling_weight(view, labels, partners_forecast), n)  # (n,) each
+        weight = torch.einsum("n...,n->n...", examples.weight[drawn], importance)  # scale each example
+        inputs = tuple(x[drawn] for x in examples.inputs)
+        return gpt.Examples(inputs, examples.target[drawn], weight)
+
+    def sampling_weight(self, view: np.ndarray, labels: np.ndarray, partners_forecast: np.ndarray) -> torch.Tensor:
         p_correct = partners_forecast[np.arange(len(labels)), labels].astype(np.float32)  # (rows,)
         p_wrong = self.encoder.sum_by_example(view, 1 - p_correct).clamp(min=0)  # for a GPT, an example is one row
-        sampling_weight = p_wrong.sqrt().double() + self.settings.easy_chance
+        return p_wrong.sqrt().double() + self.settings.easy_chance
 
-        # Systematic sampling: lay the weights end to end, and take the examples under n evenly spaced points.
-        n = self.settings.steps * self.settings.batch
-        points = (torch.arange(n).double() + 0.5) / n * sampling_weight.sum()
-        drawn = torch.searchsorted(sampling_weight.cumsum(0), points)
 
-        importance = (sampling_weight.mean() / sampling_weight).float()  # (examples,)
-        weight = torch.einsum("n...,n->n...", examples.weight, importance)  # scale each example by its importance
-        inputs = tuple(x[drawn] for x in examples.inputs)
-        return gpt.Examples(inputs, examples.target[drawn], weight[drawn])
+def systematic_sample(weight: torch.Tensor, n: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Lay the weights end to end, and draw the examples under n evenly spaced points. Also return their importance."""
+    points = (torch.arange(n).double() + 0.5) / n * weight.sum()
+    drawn = torch.searchsorted(weight.cumsum(0), points)
+    importance = weight.mean() / weight[drawn]
+    return drawn, importance.float()
