@@ -144,7 +144,11 @@ def _claims(line: _CommandLine) -> None:
     """Repeat the paper's experiments, except those with chat models, and say which results hold."""
     from experiments import claims
 
-    settings = line.settings(claims.PRESETS, "They are the presets of the same name in the maze and parity commands.")
+    about_presets = (
+        "paper is the paper's full-size GPT, which needs a GPU, and faithful is a much smaller GPT. "
+        "On mazes, laptop and smoke train our grid network instead. smoke is only a quick check."
+    )
+    settings = line.settings(claims.PRESETS, about_presets)
     _experiment("claims", settings, claims.run, claims.describe)
 
 

@@ -187,7 +187,7 @@ PAPER = Settings(
 LAPTOP = Settings(encoding="fast", width=32, layers=4, heads=4, steps=800, batch=64, rate=0.025, favour_hard=True)
 
 ABOUT_PRESETS = (
-    "paper trains the paper's full-size GPT, which needs a GPU. faithful trains a much smaller GPT. "
+    "paper is the paper's full-size GPT, which needs a GPU, and faithful is a much smaller GPT. "
     "The others train our grid network, which reads a maze as a grid of cells. "
     "From the shortest training to the longest, they are smoke, quick, laptop and best."
 )
