@@ -16,6 +16,7 @@ import numpy as np
 
 import collabgap
 import maze
+from bench.calibrators import print_header
 from experiments import maze_settings, mazes
 
 SEEDS = (100, 101, 102)
@@ -53,6 +54,6 @@ def measure(seed: int) -> Iterator[tuple[float, float, float]]:
 
 if __name__ == "__main__":
     measured = np.array([list(measure(seed)) for seed in SEEDS])  # (seeds, changes, 3)
-    print("| Change | Round-2 success | Log loss | Seconds |\n|---|---|---|---|")
+    print_header("Change", "Round-2 success", "Log loss", "Seconds")
     for name, (success, log_loss, seconds) in zip(CHANGES, measured.mean(0), strict=True):
         print(f"| {name} | {success:.3f} | {log_loss:.4f} | {seconds:.0f} |")

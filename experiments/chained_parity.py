@@ -22,6 +22,7 @@ from experiments.settings import (
     CALIBRATED,
     CALIBRATORS,
     FILES,
+    PAPER_GPT,
     REPLIES,
     TRAINED,
     InputError,
@@ -188,21 +189,12 @@ WITHOUT_FLAGS = ["max_gradient", "weight_decay", "position_rate", "favour_hard",
 
 LAPTOP = Settings(labels="exact", digits=2, width=32, layers=1, heads=4, steps=1000, batch=256, rate=0.003)
 PAPER = Settings(
+    **PAPER_GPT,
     model=("gpt",),
     calibrator="paper",
     labels="sampled",
     digits=4,
-    width=240,
-    layers=4,
-    heads=6,
     steps=2000,
-    batch=1024,
-    optimizer="adamw",
-    rate=1e-4,
-    warm_up=100,
-    final_rate=1e-5,
-    max_gradient=1.0,
-    weight_decay=0.1,
     n_train=1_800_000,
     n_test=200_000,
     device="cuda",
@@ -384,12 +376,7 @@ def trained_agents(settings: Settings, seed: int) -> tuple[dict[str, list[Speake
     devices.prepare(settings)
     learner = gpt_learner(settings, seed)
     task_code = gpt_learner, settings.weights
-    files = model_files.ModelFiles(learner, task_code, settings.protocol, settings.rounds)
-    agents = {}
-    for name in settings.protocol:
-        train_round = files.with_saving(learner.train_round, name)
-        agents[name] = files.load_agents(name) or learner.train(collabgap.PROTOCOLS[name], settings.rounds, train_round)
-    return agents, files.rows()
+    return model_files.load_or_train(learner, task_code, settings.protocol, settings.rounds)
 
 
 def gpt_learner(settings: Settings, seed: int) -> Any:

@@ -36,8 +36,11 @@ from experiments.settings import (
     Need,
     calibrator_setting,
     check_product,
+    maze_agents_setting,
     seed_setting,
     setting,
+    size_setting,
+    wall_density_setting,
 )
 
 USAGE = ("calls", "sent", "tokens", "retries", "unreadable", "truncated", "rejected", "lost")
@@ -80,9 +83,9 @@ class Settings:
     )
     calibrator: str = calibrator_setting("tuned")
     rounds: int = setting("The number of messages in a conversation.", 4, limits=(1, 64))
-    agents: int = setting("The number of agents. Each cell is shown to one of them.", 2, limits=(1, 64))
-    size: int = setting("The number of cells along each side of a maze.", 6, limits=(3, 7), group=MAZES)
-    wall_density: float = setting("The chance that a cell starts as a wall.", 0.3, limits=(0, 0.5), group=MAZES)
+    agents: int = maze_agents_setting()
+    size: int = size_setting()
+    wall_density: float = wall_density_setting()
     n_calibrate: int = setting("The number of mazes to fit the calibrators on.", 100, limits=(1, 10**6), group=MAZES)
     n_test: int = setting("The number of mazes to score.", 30, limits=(1, 10**6), needs=DRAWN_MAZES, group=MAZES)
     test_mazes: str = setting("Score the mazes in this file instead of random ones.", "", group=MAZES, metavar="FILE")

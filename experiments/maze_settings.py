@@ -15,6 +15,7 @@ from experiments.settings import (
     DRAWN_MAZES,
     FILES,
     MAZES,
+    PAPER_GPT,
     REPLIES,
     InputError,
     Need,
@@ -23,10 +24,13 @@ from experiments.settings import (
     calibrator_setting,
     check_product,
     confidence_setting,
+    maze_agents_setting,
     repair_setting,
     seed_setting,
     setting,
+    size_setting,
     tuning,
+    wall_density_setting,
 )
 
 GPT = Need("the GPT (--preset faithful)", lambda run: "gpt" in run.model and run.encoding == "text")
@@ -69,16 +73,11 @@ class Settings(Training):
         choices=["gpt", "oracle"],
     )
     rounds: int = setting("The number of messages in a conversation.", 4, limits=(1, 64))
-    agents: int = setting("The number of agents. The maze's cells are divided among them.", 2, limits=(1, 64))
+    agents: int = maze_agents_setting()
     seed: tuple[int, ...] = seed_setting()
 
-    size: int = setting("The number of cells along each side of a maze.", 6, limits=(3, 7), group=MAZES)
-    wall_density: float = setting(
-        "The chance that each cell is made a wall. More walls are then added until only one solution is left.",
-        0.3,
-        limits=(0, 0.5),
-        group=MAZES,
-    )
+    size: int = size_setting()
+    wall_density: float = wall_density_setting()
     n_calibrate: int = setting("The number of mazes to fit the calibrators on.", 4000, limits=(1, 10**6), group=MAZES)
     n_test: int = setting("The number of mazes to score.", 5000, limits=(1, 10**6), needs=DRAWN_MAZES, group=MAZES)
     test_mazes: str = setting("Score the mazes in this file instead of random ones.", "", group=MAZES, metavar="FILE")
@@ -167,18 +166,9 @@ FAITHFUL = Settings(
 # These settings follow App. E.1 and E.2. At 10.46 moves a maze, the paper's 2,000,000 moves are 191,000 mazes,
 # which are split 90/10.
 PAPER = Settings(
+    **PAPER_GPT,
     encoding="text",
-    width=240,
-    layers=4,
-    heads=6,
     steps=50_000,
-    batch=1024,
-    optimizer="adamw",
-    rate=1e-4,
-    warm_up=100,
-    final_rate=1e-5,
-    max_gradient=1.0,
-    weight_decay=0.1,
     n_train=172_000,
     n_test=19_000,
     device="cuda",  # a CPU would take weeks

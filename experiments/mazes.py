@@ -152,12 +152,7 @@ def trained_agents(settings: Settings, seed: int) -> tuple[Agents, list[arms.Row
         return {}, []
     devices.prepare(settings)
     learner = make_learner(settings, seed)
-    files = model_files.ModelFiles(learner, make_learner, settings.protocol, settings.rounds)
-    agents = {}
-    for name in settings.protocol:
-        train_round = files.with_saving(learner.train_round, name)
-        agents[name] = files.load_agents(name) or learner.train(collabgap.PROTOCOLS[name], settings.rounds, train_round)
-    return agents, files.rows()
+    return model_files.load_or_train(learner, make_learner, settings.protocol, settings.rounds)
 
 
 def make_learner(settings: Settings, seed: int) -> Learner:

@@ -39,6 +39,18 @@ HALF = 6  # the number of hexadecimal digits in each half of the hash
 CHECKPOINT_SECONDS = 60
 
 
+def load_or_train(
+    learner: Learner, task_code: Any, protocols: Sequence[str], rounds: int
+) -> tuple[dict[str, list[Speaker]], list[arms.Row]]:
+    """Return each protocol's agents, and the list of their files. Only the rounds that have no file are trained."""
+    files = ModelFiles(learner, task_code, protocols, rounds)
+    agents = {}
+    for name in protocols:
+        train_round = files.with_saving(learner.train_round, name)
+        agents[name] = files.load_agents(name) or learner.train(collabgap.PROTOCOLS[name], rounds, train_round)
+    return agents, files.rows()
+
+
 class ModelFiles:
     """The files of one seed's networks. There is one file for each protocol and round.
 
@@ -65,7 +77,7 @@ class ModelFiles:
         """Wrap Learner.train_round, so that a round is loaded if it has a file, and is otherwise trained and saved."""
         paths = self.paths[protocol]
 
-        def load_or_train(k: int, view: np.ndarray, partner: Turn | None, labels: np.ndarray) -> Network:
+        def load_or_train_round(k: int, view: np.ndarray, partner: Turn | None, labels: np.ndarray) -> Network:
             path = paths[k - 1]
             if path.exists():
                 return load_model(self.learner, path, protocol)
@@ -81,7 +93,7 @@ class ModelFiles:
             printing.say(f"{protocol}, round {k} of {len(paths)}: {self.progress.outcome()}")
             return model
 
-        return load_or_train
+        return load_or_train_round
 
     def rows(self) -> list[arms.Row]:
         """List the files, for results.json."""

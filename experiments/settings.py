@@ -65,6 +65,20 @@ def stream(seed: int, purpose: str, number: int = 0) -> np.random.Generator:
 SEEDS = (0, 2**31)
 CALIBRATORS = ("paper", "tuned")
 
+# The paper uses this network and this optimiser for both mazes and parity (App. E.2).
+PAPER_GPT: dict[str, Any] = {
+    "width": 240,
+    "layers": 4,
+    "heads": 6,
+    "batch": 1024,
+    "optimizer": "adamw",
+    "rate": 1e-4,
+    "warm_up": 100,
+    "final_rate": 1e-5,
+    "max_gradient": 1.0,
+    "weight_decay": 0.1,
+}
+
 CALIBRATED = Need("--calibrate self or conv", lambda run: bool({"self", "conv"} & set(run.calibrate)))
 TRAINED = Need("a trained network (--model gpt)", lambda run: "gpt" in run.model)
 ADAMW = Need("--optimizer adamw", lambda run: "gpt" in run.model and run.optimizer == "adamw")
@@ -104,6 +118,19 @@ def confidence_setting(default: float, needs: Need | None = None) -> Any:
 def anchoring_setting(default: float, needs: Need) -> Any:
     about = "The anchoring λ of the bias, which pulls each report toward the previous message. 0 means no pull."
     return setting(about, (default,), limits=(-100, 100), needs=needs)
+
+
+def maze_agents_setting() -> Any:
+    return setting("The number of agents. The maze's cells are divided among them.", 2, limits=(1, 64))
+
+
+def size_setting() -> Any:
+    return setting("The number of cells along each side of a maze.", 6, limits=(3, 7), group=MAZES)
+
+
+def wall_density_setting() -> Any:
+    about = "The chance that each cell is made a wall. More walls are then added until only one solution is left."
+    return setting(about, 0.3, limits=(0, 0.5), group=MAZES)
 
 
 def seed_setting() -> Any:
