@@ -98,10 +98,11 @@ def _llm(line: _CommandLine) -> None:
 def _calibrate(line: _CommandLine) -> None:
     """Measure and repair the bias in a log of your own agents' conversations.
 
-    A log is a CSV or JSON Lines file with one row for each message. Every row needs the
-    columns conversation, round and label, which is the correct action. Add a column for
-    the probability of each action, such as p_yes and p_no. Or add the columns answer and
-    confidence, such as B and 85%. A column called speaker is optional.
+    A log is a CSV or JSON Lines file with one row for each message. The column label
+    holds the correct action. Add a column for the probability of each action, such as
+    p_yes and p_no. Or add the columns answer and confidence, such as B and 85%. If some
+    messages are replies, add the columns conversation and round. If several agents speak,
+    name them in a column called speaker.
 
     To fit calibrators on a log:
       python train.py calibrate examples/conversations.csv

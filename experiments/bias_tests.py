@@ -29,8 +29,9 @@ def estimate(p: np.ndarray, y: np.ndarray, prev: np.ndarray | None, groups: np.n
     # The errors of a calibrated message are unrelated to what it says.
     heard_bias = any(abs(z_score(outcome - prev, term, [], groups)) > 3 for term in (prev, np.log(prev + 1e-3)))
 
-    # Under §4's formula the outcome is linear in both messages. So a curve in p explains no more of it, and a λ that
-    # is clearly not zero stays so beside such curves. Otherwise prev merely stands in for a curve, or for clipping.
+    # Under §4's formula, the expected outcome is linear in both messages. We test this in two ways. First, adding a
+    # nonlinear function of p must not improve the regression. Second, if λ is clearly not zero, prev must still matter
+    # once those functions are added. Otherwise the apparent anchoring may come from a nonlinear bias or from clipping.
     curves = [np.log(p + 1e-3), p**2]
     is_curved = any(abs(z_score(outcome, curve, [p, prev], groups)) > 3 for curve in curves)
     low, high = row["anchoring_ci"]

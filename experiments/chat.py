@@ -495,9 +495,8 @@ class Log:
         for k, entries, forecasts, received in first_rollout.by_round():
             labels = np.array([said.step.label for said in entries])
             groups = np.array([said.group for said in entries])
-            yield {"round": k, "repaired": bool(self.repairs)} | bias_tests.estimate(
-                forecasts, labels, received, groups
-            )
+            estimate = bias_tests.estimate(forecasts, labels, received, groups)
+            yield {"round": k, "repaired": bool(self.repairs)} | estimate
 
 
 def write_logs(logs: dict[str, Log], folder: Path, suffix: str) -> None:

@@ -245,9 +245,9 @@ def parity_departures(settings: chained_parity.Settings) -> list[str]:
 
 Success = dict[Arm, np.ndarray]  # each arm's (rounds, seeds, mazes)
 
-STALL = (
-    0.02  # success stalls if it changes by at most this after round 2. With enough mazes, any change is significant.
-)
+# Success stalls if it changes by at most this much after round 2. We do not use a significance test here, because with
+# enough mazes even a tiny change would be significant.
+STALL = 0.02
 HONEST = Arm("gpt", "prob")
 ACTIONS = Arm("gpt", "action")
 # The paper's c and λ are not known to us, so each claim about bias is judged with a strong bias and a mild one.

@@ -55,7 +55,11 @@ class Stored:
         return path.is_file() and path.read_bytes() == self.contents
 
     def was_extended(self) -> bool:
-        """Files say so. Before 3.2 they did not, but only --extend made a deploy.json with two repaired rounds."""
+        """Say whether --extend wrote this file. A file from before release 3.2 does not record that.
+
+        We assume that such a file was extended if it is a deploy.json. That matters only if it repairs two or more
+        rounds, and only --extend could write such a deploy.json.
+        """
         return self.notes.get("extended", self.is_same_as(self.path.with_name("deploy.json")))
 
     def order_of_actions(self, calibrator: Round, log: Transcript) -> list[int]:

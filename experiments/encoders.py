@@ -47,7 +47,8 @@ class TextEncoder:
 
     def tokens(self, view: np.ndarray, received: Any) -> np.ndarray:
         """Return text(view, received). A large set is written in blocks, which keeps the temporary arrays small."""
-        if len(view) <= BLOCK or (received is not None and len(received) != len(view)):
+        has_wrong_length = received is not None and len(received) != len(view)  # text() then raises the error
+        if len(view) <= BLOCK or has_wrong_length:
             return self.text(view, received)
 
         def block(rows: slice) -> np.ndarray:

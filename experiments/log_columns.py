@@ -192,7 +192,7 @@ class AnswerValues:
         self.spelling: dict[str, str] = {}
         self.count = {"answer": Counter[str](), "label": Counter[str]()}
         self.questions: dict[str, set[object]] = defaultdict(set)  # the first few questions of each value
-        self.all_questions: set[object] = set()  # the first few, too
+        self.all_questions: set[object] = set()  # the first few questions in the whole log
         self.columns_with_none: set[str] = set()
 
     def add(self, cells: Cells, question: object) -> None:

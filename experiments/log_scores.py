@@ -98,7 +98,10 @@ def scores_with_intervals(data: Examples, p: np.ndarray) -> Row:
 
 
 def calibration_loss_deviation(data: Examples) -> float:
-    """Its standard deviation under the bootstrap. The quantiles would not do, because resampling inflates the loss."""
+    """Return the calibration loss's standard deviation under the bootstrap.
+
+    We do not use the bootstrap's quantiles, because resampling makes this loss larger.
+    """
     ids, group = np.unique(data.groups, return_inverse=True)
     drawn = min(len(ids), 10_000)  # a larger sample's deviation follows by scaling
     rng = np.random.default_rng(0)
@@ -151,7 +154,7 @@ def panel_scores(log: Transcript, data: Examples, calibrated: np.ndarray) -> lis
 
 
 def difference(data: Examples, p: np.ndarray, other: np.ndarray) -> Row:
-    """p's scores less the other forecast's, and whether the change in log loss is clear enough to act on."""
+    """Subtract the scores of `other` from those of p. Also say whether the change in log loss is worth acting on."""
     ours, theirs = scores(p, data.y), scores(other, data.y)
     changes = {name: (ours[name] - theirs[name]).round(12) for name in SCORES}  # rounding errors are no change
     row: Row = {}

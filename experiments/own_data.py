@@ -29,8 +29,8 @@ FITTING = Need("a run without --apply", lambda run: not run.apply)
 class Settings:
     file: str = setting("The log, as a CSV or JSON Lines file with one row for each message.", "")
     group: str = setting(
-        "A column such as a question's id. Rows that share a value in it are not treated as independent: "
-        "they stay in one fold of the cross-validation, and the error bars allow for their likeness. "
+        "A column such as a question's id. Rows that share a value in it are not treated as independent. "
+        "They stay in one fold of the cross-validation, and the intervals resample them together. "
         "Use --group none if all conversations are independent.",
         "",
         metavar="COLUMN",

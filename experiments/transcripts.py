@@ -45,7 +45,7 @@ class Transcript:
     p: np.ndarray  # (messages, actions)
     label: np.ndarray  # an index into actions, or NO_LABEL
     round: np.ndarray  # from 1
-    turn: np.ndarray  # from 0. The turn before a reply has the number before its own.
+    turn: np.ndarray  # counted from 0 through the whole log, so a reply in turn t answers turn t − 1
     speaker: np.ndarray  # an index into speakers
     group: np.ndarray  # from 0, and the same throughout a conversation
     line: np.ndarray  # in the file, from 1
